@@ -1,0 +1,1 @@
+"""Paged K/V storage."""

@@ -1,0 +1,70 @@
+"""Finding a checkpoint's files, on disk or on the hub."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dflash_engine.errors import CheckpointError, first_line
+
+type Source = str | PathLike[str]
+"""A folder, or a hub id that may end in `@revision`."""
+
+
+def split_source(source: Source) -> tuple[Path | str, str | None]:
+    """A folder and None, or a hub id and its revision."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path, None
+    if path.is_file():
+        raise CheckpointError(f"{source} is a file: give the folder that holds config.json")
+    if not isinstance(source, str) or source.startswith(("/", ".", "~")):
+        raise CheckpointError(f"the folder {source} does not exist")
+    name, _, revision = source.partition("@")
+    return name, revision or None
+
+
+def find_file(source: Source, name: str) -> Path | None:
+    """One file of a checkpoint, downloaded if need be. None if the checkpoint has no such file."""
+    place, revision = split_source(source)
+    if isinstance(place, Path):
+        return place / name if (place / name).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(place, name, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise CheckpointError(
+            f"{source} is not a folder, and the hub did not supply it: {first_line(error)}"
+        ) from error
+
+
+def require_file(source: Source, name: str) -> Path:
+    if path := find_file(source, name):
+        return path
+    raise CheckpointError(f"{source} has no {name}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path} as JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
+
+
+def weight_files(source: Source) -> list[Path]:
+    """The safetensors files of a checkpoint. Pickled weights are never opened."""
+    index_name = "model.safetensors.index.json"
+    try:
+        return [require_file(source, "model.safetensors")]
+    except CheckpointError:
+        # Offline, the hub cannot say that a file is absent, so any failure may mean shards.
+        if (index := find_file(source, index_name)) is None:
+            raise
+    return [require_file(source, name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))]

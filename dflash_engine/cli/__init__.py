@@ -1,0 +1,1 @@
+"""The dflash-engine command: parsing and printing only."""

@@ -1,0 +1,73 @@
+"""Continuous batching: who runs in the next round, with pages reserved in both pools."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from dflash_engine.cache.pages import PageAllocator
+from dflash_engine.engine.request import Request
+from dflash_engine.runtime.drafter import Drafter
+
+
+class Scheduler:
+    """First come, first served. When a pool is full the newest request gives up its pages and is recomputed later."""
+
+    def __init__(self, pages: PageAllocator, drafter: Drafter | None, max_requests: int, prefill_rows: int) -> None:
+        self._pages, self._drafter, self._prefill_rows = pages, drafter, prefill_rows
+        self._free_slots = list(reversed(range(max_requests)))
+        self.waiting = deque[Request]()
+        self.running: list[Request] = []
+        self.preemptions = 0
+
+    def schedule(self, verify_rows: int) -> list[tuple[Request, int]]:
+        """Requests with their row counts. A decoding request gets `verify_rows`; prefill chunks share a budget."""
+        budget, work, preemptions = self._prefill_rows, [], self.preemptions
+        # Preemption takes from the end of the list that this loop walks.
+        for request in self.running:
+            rows = min(request.unread, budget) if request.unread else verify_rows
+            if rows and self._make_room(request, rows):
+                work.append((request, rows))
+                budget -= rows if request.unread else 0
+        while self.waiting and self._free_slots and budget and self.preemptions == preemptions:
+            request = self.waiting[0]
+            request.slot, rows = self._free_slots.pop(), min(request.unread, budget)
+            if not self._reserve(request, rows):
+                self._free(request)
+                break
+            self.running.append(self.waiting.popleft())
+            work.append((request, rows))
+            budget -= rows
+        return work
+
+    def _reserve(self, request: Request, rows: int) -> bool:
+        span = request.slot, request.computed, request.computed + rows
+        return self._pages.reserve(*span) and (self._drafter is None or self._drafter.reserve(*span))
+
+    def _make_room(self, request: Request, rows: int) -> bool:
+        while not self._reserve(request, rows):
+            newest = self.running[-1]
+            self.preempt(newest)
+            if newest is request:
+                return False
+        return True
+
+    def preempt(self, request: Request) -> None:
+        self.remove([request])
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def remove(self, requests: Iterable[Request]) -> None:
+        """Takes requests out, whether they run, wait or are gone already."""
+        gone = set(requests)
+        if any(request.slot < 0 and not request.finished for request in gone):
+            self.waiting = deque(request for request in self.waiting if request not in gone)
+        self.running[:] = [request for request in self.running if request not in gone]
+        for request in gone:
+            if request.slot >= 0:
+                self._free(request)
+
+    def _free(self, request: Request) -> None:
+        self._pages.release(request.slot)
+        if self._drafter is not None:
+            self._drafter.reset(request.slot)
+        self._free_slots.append(request.slot)
+        request.slot, request.computed, request.drafts, request.proposal = -1, 0, [], None

@@ -1,0 +1,1 @@
+"""The drafter network and its families."""

@@ -1,0 +1,40 @@
+"""DFlash2: convolutions around each sublayer, and a selector that conditions each pick on the one before."""
+
+import torch
+from torch import Tensor, nn
+
+from dflash_engine.config import DrafterConfig
+from dflash_engine.models.drafter import DraftModel
+from dflash_engine.models.layers import BlockConvolution
+from dflash_engine.ops.types import Candidates, DraftSampling, Selection
+
+
+class CandidateSelector(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.predecessor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
+        self.successor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
+        self.hidden_projection: nn.Module = nn.Linear(config.hidden_size, config.selector_rank, bias=False)
+
+
+class DFlash2Model(DraftModel):
+    samples_well = True
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        shape = config.hidden_size, config.conv_kernel_size, config.conv_group_size
+        for layer in self.layers:
+            layer.attention_conv, layer.mlp_conv = BlockConvolution(*shape), BlockConvolution(*shape)
+        self.candidate_selector = CandidateSelector(config)
+        self.candidates = config.selector_top_k
+
+    def select(
+        self, candidates: Candidates, hidden: Tensor, anchors: Tensor, sampling: DraftSampling | None
+    ) -> Selection:
+        selector, (ids, scores) = self.candidate_selector, candidates
+        assert ids is not None
+        gates = selector.hidden_projection(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        gates = gates.narrow(1, self.first_draft_slot, ids.shape[1])
+        return self.ops.walk(
+            ids, scores, gates, anchors, selector.predecessor_codebook, selector.successor_codebook, sampling
+        )

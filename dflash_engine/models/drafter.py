@@ -1,0 +1,169 @@
+"""The drafter network: the stateless model layer. Whoever owns the K/V passes attention in."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dflash_engine.attention.base import AttentionSpec
+from dflash_engine.config import DrafterConfig
+from dflash_engine.models.layers import Attention, DecoderLayer, GatedMLP, Mixer, Norm, pack_linears, run_layers
+from dflash_engine.models.rotary import rotary_frequencies
+from dflash_engine.ops.linear import linear_of
+from dflash_engine.ops.plain import PLAIN, Ops, finish_context, pick, split_qkv
+from dflash_engine.ops.types import Candidates, DraftSampling, Heads, Selection
+from dflash_engine.settings import Precision
+
+
+def attention_specs(config: DrafterConfig) -> tuple[AttentionSpec, ...]:
+    heads, kv_heads, size = config.num_heads, config.num_kv_heads, config.head_dim
+    return tuple(
+        AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=size, scale=size**-0.5, mask=mask)
+        for mask in config.masks
+    )
+
+
+def _layer(config: DrafterConfig) -> DecoderLayer:
+    hidden, size, bias = config.hidden_size, config.head_dim, config.attention_bias
+    attention = Attention(
+        nn.Linear(hidden, (config.num_heads + 2 * config.num_kv_heads) * size, bias),
+        nn.Linear(config.num_heads * size, hidden, bias),
+        size,
+        Norm(torch.ones(size)),
+        Norm(torch.ones(size)),
+        config.rms_norm_eps,
+    )
+    inner = config.intermediate_size
+    mlp = GatedMLP(nn.Linear(hidden, 2 * inner, bias=False), nn.Linear(inner, hidden, bias=False))
+    return DecoderLayer(Norm(torch.ones(hidden)), attention, Norm(torch.ones(hidden)), mlp)
+
+
+class DraftModel(nn.Module):
+    """DFlash, whose slots are picked independently. Other families add parts and override `select`."""
+
+    candidates = 1
+    """How many of each slot's best tokens `select` needs."""
+    samples_well = False
+    """Whether sampled drafts pass more often than the argmax. Independent slots rarely agree with one another."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.fc: nn.Module = nn.Linear(config.feature_size, config.hidden_size, bias=False)
+        self.hidden_norm = Norm(torch.ones(config.hidden_size))
+        self.layers = nn.ModuleList(_layer(config) for _ in range(config.num_layers))
+        self.norm = Norm(torch.ones(config.hidden_size))
+        self.ops = PLAIN
+        self._context_proj: nn.Module | None = None
+        self._k_norms: Tensor | None = None
+        # Not a buffer: casting the module must not round it.
+        self._frequencies, self.rotary_scale = rotary_frequencies(config)
+
+    @property
+    def frequencies(self) -> Tensor:
+        if self._frequencies.device != self.norm.weight.device:
+            self._frequencies = self._frequencies.to(self.norm.weight.device)
+        return self._frequencies
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        """Views of the weights under their names in a checkpoint. Loading copies into them."""
+        config, views = self.config, {}
+        kv = config.num_kv_heads * config.head_dim
+        joined = {
+            "qkv_proj": {"q_proj": config.num_heads * config.head_dim, "k_proj": kv, "v_proj": kv},
+            "gate_up_proj": {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size},
+        }
+        for name, tensor in self.state_dict().items():
+            if whole := next((key for key in joined if f".{key}." in name), None):
+                parts = zip(joined[whole], tensor.split(list(joined[whole].values())), strict=True)
+                views |= {name.replace(whole, part): view for part, view in parts}
+            else:
+                views[name] = tensor
+        return views
+
+    def freeze(self, ops: Ops, precision: Precision | None = None) -> None:
+        """Packs the weights for inference with `ops`. The model can no longer be trained or saved."""
+        self.requires_grad_(False)
+        self._context_proj, self._k_norms = linear_of(*self._context_weights()), self.k_norms
+        self.ops = ops
+        pack_linears(self, ops, precision)
+
+    def _context_weights(self) -> tuple[Tensor, Tensor | None]:
+        """The K and V rows of every layer, as one projection."""
+        first = self.config.num_heads * self.config.head_dim
+
+        def rows(name: str) -> Tensor:
+            return torch.cat([layer.get_parameter(f"self_attn.qkv_proj.{name}")[first:] for layer in self.layers])
+
+        return rows("weight"), rows("bias") if self.config.attention_bias else None
+
+    @property
+    def k_norms(self) -> Tensor:
+        """[layers, head_dim]"""
+        if self._k_norms is not None:
+            return self._k_norms
+        return torch.stack([layer.get_parameter("self_attn.k_norm.weight") for layer in self.layers])
+
+    def project(self, features: Tensor) -> Tensor:
+        """The target's taps [rows, taps * width] to the context [rows, hidden] that all layers share."""
+        projected = self.ops.project(features, self.fc)
+        return self.ops.add_norm(projected, None, self.hidden_norm.weight, self.config.rms_norm_eps)[0]
+
+    def project_kv(self, context: Tensor) -> Tensor:
+        """K and V of all layers in one product, before the key norm and rotation."""
+        if self._context_proj is None:
+            return F.linear(context, *self._context_weights())
+        return self._context_proj(context)
+
+    def context_kv(self, context: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [rows, layers, K/V heads, head_dim], of `context` at `positions` [rows]."""
+        rotary = PLAIN.rotary(positions, self.frequencies, self.rotary_scale, context.dtype)
+        return finish_context(self.project_kv(context), self.k_norms, self.config.rms_norm_eps, rotary)
+
+    def block(
+        self, embeddings: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Hidden states of the blocks `embeddings` [batch, block, hidden] at `positions` [batch, block].
+
+        `attend(layer, q, k, v)` takes and returns [batch, block, heads, head_dim], and adds the context itself.
+        """
+        rotary = PLAIN.rotary(positions.reshape(-1), self.frequencies, self.rotary_scale, embeddings.dtype)
+
+        def mix(layer: int, qkv: Tensor, heads: Heads) -> Tensor:
+            q, k, v = (
+                x.unflatten(0, positions.shape) for x in split_qkv(self.ops.settle(qkv, embeddings), heads, rotary)
+            )
+            return attend(layer, q, k, v).reshape(positions.numel(), -1)
+
+        return self.run(embeddings, mix)
+
+    def run(self, embeddings: Tensor, mix: Mixer) -> Tensor:
+        """`block`, for an owner of K/V that also norms and rotates."""
+        x, eps = embeddings.flatten(0, 1), self.config.rms_norm_eps
+        return run_layers(self.layers, self.norm.weight, eps, x, mix, self.ops, embeddings.shape[1])[0].view_as(
+            embeddings
+        )
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """The checkpoint's multiplier and cap. Neither changes the order of the logits."""
+        if self.config.output_multiplier != 1:
+            logits = logits * self.config.output_multiplier
+        if cap := self.config.final_logit_softcapping:
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    def select(
+        self, candidates: Candidates, hidden: Tensor, anchors: Tensor, sampling: DraftSampling | None
+    ) -> Selection:
+        """Picks a token for each draft from adjusted logits. `hidden` [batch, block, width] is the whole block's."""
+        ids, scores = candidates
+        if ids is None:
+            return Selection(pick(scores, None, sampling), scores)
+        if sampling is None:
+            return Selection(ids[..., 0], scores)
+        return Selection(ids.gather(2, pick(scores, ids, sampling)[..., None])[..., 0], scores)
+
+    @property
+    def first_draft_slot(self) -> int:
+        return 0 if self.config.shifted else 1

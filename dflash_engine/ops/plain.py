@@ -1,0 +1,233 @@
+"""The plain definition of each operation. It runs on any device, and every kernel is tested against it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dflash_engine.cache.pool import PageGroup, pool_rows
+from dflash_engine.ops.linear import pack_for_cpu
+from dflash_engine.ops.types import Candidates, Convolution, DraftSampling, Heads, Projection, Selection, StepRows
+from dflash_engine.sampling.noise import draw
+from dflash_engine.settings import Precision
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+_TILE = 128
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def convolve(x: Tensor, conv: Convolution) -> Tensor:
+    """Mixes each row of `x` [rows, hidden] with the rows just before it in its block."""
+    taps, groups = conv.dynamic.shape[1:]
+    blocks = x.view(-1, conv.block_size, groups, x.shape[1] // groups)
+    kernel = conv.base.view(taps, groups, -1) + conv.dynamic.reshape(-1, conv.block_size, taps, groups, 1)
+    out = kernel[:, :, 0] * blocks
+    for tap in range(1, min(taps, conv.block_size)):
+        out[:, tap:].addcmul_(kernel[:, tap:, tap], blocks[:, :-tap])
+    return out.view(x.shape)
+
+
+def rotate(x: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
+    """Rotates `x` [rows, heads, size], pairing channel i with i + size / 2."""
+    cos, signed_sin = rotary
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+
+
+def split_qkv(qkv: Tensor, heads: Heads, rotary: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, each [rows, heads, size], with q and k normed and rotated."""
+    qk, v = qkv.view(qkv.shape[0], -1, heads.size).split_with_sizes((heads.queries + heads.kv, heads.kv), 1)
+    if heads.q_norm is not None and heads.k_norm is not None:
+        weights = torch.cat([heads.q_norm.expand(heads.queries, -1), heads.k_norm.expand(heads.kv, -1)])
+        qk = rms_norm(qk, None, heads.eps) * weights
+    q, k = rotate(qk, rotary).split_with_sizes((heads.queries, heads.kv), 1)
+    return q, k, v
+
+
+def finish_context(kv: Tensor, k_norms: Tensor, eps: float, rotary: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Normed, rotated keys and values, each [rows, layers, heads, size], from the projection of all layers."""
+    layers, size = k_norms.shape
+    k, v = kv.unflatten(1, (layers, 2, -1, size)).unbind(2)
+    k = rms_norm(k, None, eps) * k_norms[:, None]
+    return rotate(k.flatten(1, 2), rotary).view(v.shape), v
+
+
+def write_rows(pool: Tensor, rows: Tensor, k: Tensor, v: Tensor, dim: int = 0) -> None:
+    """Stores `k` and `v` [..., heads, size] at `rows` along `dim` of `pool` [..., 2, heads, size]."""
+    kv = torch.stack([k, v], -3)
+    if pool.dtype == FP8:
+        pool, kv = pool.view(torch.uint8), kv.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+    pool.index_copy_(dim, rows, kv)
+
+
+def top_columns(x: Tensor, count: int) -> Tensor:
+    """The columns of the `count` largest values in each row, largest first."""
+    if x.shape[-1] % _TILE or x.shape[-1] < 4 * count * _TILE:
+        return x.max(-1, keepdim=True).indices if count == 1 else x.topk(count).indices
+    # On a CPU only the search for a maximum's value is vectorised, and the best values lie in the best tiles.
+    tiles = top_columns(x.unflatten(-1, (-1, _TILE)).amax(-1), count)
+    columns = (tiles[..., None] * _TILE + torch.arange(_TILE, device=x.device)).flatten(-2)
+    return columns.gather(-1, top_columns(x.gather(-1, columns), count))
+
+
+def pick(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | None) -> Tensor:
+    """A column [batch, drafts] of `scores` [batch, drafts, count]: the best, or a draw where a request samples."""
+    best = scores.max(-1).indices
+    if sampling is None:
+        return best
+    drawn = draw(sampling.scale(scores), sampling.seeds[:, None], sampling.positions, ids)
+    return torch.where(sampling.temperature[:, None] > 0, drawn, best)
+
+
+class Ops:
+    """The operations of a pass. A subclass replaces them with kernels, and may pass its own forms between them."""
+
+    def pack(self, linear: nn.Linear, precision: Precision | None = None, *, gated: bool = False) -> nn.Module:
+        """The fastest inference form of `linear`. With `gated`, it is for `gated` alone."""
+        return pack_for_cpu(linear, precision) if linear.weight.device.type == "cpu" else linear
+
+    def project(self, x: Tensor, projection: Projection) -> Tensor:
+        """A product whose result goes to another of these operations and nowhere else."""
+        return projection(x)
+
+    def settle(self, projected: Tensor, like: Tensor) -> Tensor:
+        """A result of `project` as an ordinary tensor, of `like`'s dtype."""
+        return projected
+
+    def gated(self, x: Tensor, gate_up: Projection) -> Tensor:
+        """silu(gate) * up, from a projection whose outputs are the gate and then up."""
+        gate, up = gate_up(x).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def add_norm(
+        self, update: Tensor, residual: Tensor | None, weight: Tensor, eps: float, conv: Convolution | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Adds `update` [rows, hidden], convolved first if asked, to the residual. Returns its norm, and it."""
+        if conv is not None:
+            update = convolve(update, conv)
+        residual = update if residual is None else residual + update
+        return rms_norm(residual, weight, eps), residual
+
+    def open_convolution(
+        self, x: Tensor, base: Tensor, projection: Projection, block_size: int
+    ) -> tuple[Tensor, Convolution]:
+        """Applies the first stage of `base` [2, taps, hidden] to `x`, and returns the second for `add_norm`."""
+        first, second = projection(x).unflatten(1, (2, base.shape[1], -1)).unbind(1)
+        return convolve(x, Convolution(base[0], first, block_size)), Convolution(base[1], second, block_size)
+
+    def rotary(self, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Any:
+        """Prepares the rotation of rows at `positions` [rows], once for all layers."""
+        angles = positions[:, None, None] * frequencies
+        cos, sin = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def store_block(self, qkv: Tensor, heads: Heads, rotary: Any, pool: Tensor, rows: Tensor) -> Tensor:
+        """Norms and rotates, stores K/V at `rows` of one layer's `pool`, and returns q [rows, heads, size]."""
+        q, k, v = split_qkv(qkv, heads, rotary)
+        write_rows(pool, rows, k, v)
+        return q
+
+    def store_context(
+        self,
+        kv: Tensor,
+        k_norms: Tensor,
+        eps: float,
+        frequencies: Tensor,
+        scale: float,
+        step: StepRows,
+        targets: list[tuple[PageGroup, Tensor]],
+        owners: Tensor,
+    ) -> None:
+        """Finishes the projected context `kv` [rows, layers * 2 * heads * size] and stores the kept rows.
+
+        Request b's pages are in row `owners[b]` of the tables that come with each group. Other rows go to scratch.
+        """
+        offsets = torch.arange(kv.shape[0], device=kv.device)[:, None] - step.row_starts
+        kept, request = ((offsets >= 0) & (offsets < step.kept)).max(1)
+        positions = (step.lengths - step.kept)[request] + offsets.gather(1, request[:, None])[:, 0]
+        k, v = finish_context(kv, k_norms, eps, self.rotary(positions, frequencies, scale, kv.dtype))
+        for group, tables in targets:
+            rows = pool_rows(tables, owners[request], positions, group.page_size)
+            rows = torch.where(kept, rows, group.scratch_page * group.page_size)
+            parts = (x.transpose(0, 1).index_select(0, group.layer_index) for x in (k, v))
+            write_rows(group.kv, rows, *parts, dim=1)
+
+    def begin_step(
+        self,
+        slots: Tensor,
+        row_starts: Tensor,
+        keep: Tensor,
+        anchors: Tensor,
+        stored: Tensor,
+        starts: Tensor | None,
+        max_length: int,
+        block_size: int,
+        mask_token_id: int,
+        embed: Tensor | Callable[[Tensor], Tensor],
+    ) -> StepRows:
+        """Advances `stored` [slots + 1], each slot's context length, and lays out the blocks.
+
+        `starts` [batch] replaces the stored lengths. The last slot is scratch, and keeps nothing.
+        """
+        live = slots < len(stored) - 1
+        before = (stored[slots] if starts is None else starts.long().clamp(max=max_length)) * live
+        kept = torch.minimum(keep, max_length - before) * live
+        lengths = before + kept
+        stored[slots] = lengths
+        columns = torch.arange(block_size, device=slots.device)
+        ids = torch.where((columns == 0) & live[:, None], anchors[:, None], mask_token_id)
+        embeddings = F.embedding(ids, embed) if isinstance(embed, Tensor) else embed(ids)
+        return StepRows(row_starts[: len(slots)], kept, lengths, lengths[:, None] + columns, embeddings)
+
+    def top_candidates(self, logits: Tensor, count: int) -> Candidates:
+        """The `count` best of `logits` [batch, drafts, vocab]."""
+        ids = top_columns(logits, count)
+        return Candidates(ids, logits.gather(-1, ids).float())
+
+    def rescored_candidates(
+        self, hidden: Tensor, first: int, drafts: int, cheap: Projection, exact: Tensor, shortlist: int, count: int
+    ) -> Candidates:
+        """Shortlists tokens by the `cheap` head, and returns the `count` best by the `exact` weights [vocab, width].
+
+        It does so for slots `first` to `first + drafts` of `hidden` [batch, block, width].
+        """
+        hidden = hidden[:, first : first + drafts]
+        ids = top_columns(cheap(hidden.flatten(0, 1)), shortlist).view(len(hidden), drafts, -1)
+        scores, order = (exact[ids].float() @ hidden[..., None].float())[..., 0].topk(count)
+        return Candidates(ids.gather(2, order), scores)
+
+    def walk(
+        self,
+        ids: Tensor,
+        scores: Tensor,
+        gates: Tensor,
+        anchors: Tensor,
+        predecessors: Tensor,
+        successors: Tensor,
+        sampling: DraftSampling | None,
+    ) -> Selection:
+        """DFlash2's left-to-right walk through the candidates `ids` [batch, drafts, count].
+
+        A candidate gains sum(predecessors[previous pick] * gates[slot] * successors[candidate]) over its logit.
+        """
+        parents = torch.cat([anchors[:, None, None].expand(-1, 1, ids.shape[2]), ids[:, :-1]], 1)
+        edges = (predecessors[parents].float() * gates[:, :, None].float()) @ successors[ids].float().mT
+        edges += scores[:, :, None]
+        requests = torch.arange(len(ids), device=ids.device)
+        column = torch.zeros_like(requests)
+        columns, rows = [], []
+        for slot in range(ids.shape[1]):
+            here = slice(slot, slot + 1)
+            rows.append(edges[requests, slot, column])
+            noise = sampling and sampling._replace(positions=sampling.positions[:, here])
+            column = pick(rows[-1][:, None], ids[:, here], noise)[:, 0]
+            columns.append(column)
+        return Selection(ids.gather(2, torch.stack(columns, 1)[..., None])[..., 0], torch.stack(rows, 1))
+
+
+PLAIN = Ops()

@@ -1,0 +1,1 @@
+"""The step that a host calls, with its K/V and CUDA graphs."""

@@ -1,0 +1,98 @@
+"""What a host gives the drafter, and what it gets back. `docs/hosts.md` states the rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dflash_engine.checks import check_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The parts of the target that a drafter borrows, and the sizes that it is checked against."""
+
+    embed: Tensor | Callable[[Tensor], Tensor]
+    """The embedding table [vocab, hidden], or a function from ids to its rows, before any scale or norm."""
+    head: Callable[[Tensor], Tensor]
+    """[rows, hidden] to logits [rows, vocab], before any scale or cap."""
+    hidden_size: int
+    vocab_size: int
+    num_layers: int
+    dtype: torch.dtype
+    device: torch.device
+    embedding_scale: float = 1.0
+    """What the target multiplies its embedding by."""
+    head_weight: Tensor | None = None
+    """The head's dense weights [vocab, hidden], if it has them and no bias. They allow a cheaper copy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    max_requests: int
+    max_length: int
+    pool_tokens: int
+    """Context rows for all requests together."""
+    page_size: int = 64
+    max_step_rows: int | None = None
+    """The most feature rows in one step. Stating it shrinks the pool of sliding layers."""
+    host_pages: bool = False
+    """The host allocates the pages: every step carries its tables, and `pool_tokens` is its own pool's size."""
+
+    def __post_init__(self) -> None:
+        check_int("max_requests", self.max_requests, 1, 4096)
+        check_int("max_length", self.max_length, 1, 2**24)
+        check_int("pool_tokens", self.pool_tokens, 1)
+        check_int("page_size", self.page_size, 1, 4096)
+        if self.max_step_rows is not None:
+            check_int("max_step_rows", self.max_step_rows, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepInput:
+    """One step for `batch` requests, prefill chunks and decodes alike. Every tensor is on the drafter's device."""
+
+    slots: Tensor
+    """[batch]. A padding request names `Drafter.scratch_slot`, and its other entries are ignored."""
+    features: Tensor
+    """[rows, taps * hidden]: the target's taps for the rows that it just ran. Rows of no request are ignored."""
+    row_starts: Tensor
+    """[batch] or [batch + 1]: each request's first row."""
+    keep: Tensor
+    """[batch]: how many of its rows, from the first, are committed."""
+    anchors: Tensor
+    """[batch]: the token after the last committed row."""
+    temperature: Tensor | None = None
+    """[batch], with `seeds`. None drafts greedily for all."""
+    seeds: Tensor | None = None
+    budget: Tensor | None = None
+    """[batch]: the most drafts that the host will verify. The block's later slots are then masked out."""
+    page_tables: Tensor | None = None
+    """With host pages, int32 [batch, width]: each request's pages."""
+    starts: Tensor | None = None
+    """With host pages, [batch]: how many tokens precede each request's first row."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The distribution that each draft was drawn from."""
+
+    ids: Tensor | None
+    """[batch, drafts, count]; None means the whole vocabulary, in id order."""
+    probs: Tensor
+    """float32 [batch, drafts, count]. A greedy request's rows mean nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOutput:
+    """On CUDA these are the graph's own buffers: read or copy them before the next step."""
+
+    tokens: Tensor
+    """int64 [batch, drafts], always valid ids."""
+    lengths: Tensor
+    """[batch]: how many of them are worth verifying."""
+    proposal: Proposal | None = None
+    """None means that the drafts were not sampled."""
+    confidence: Tensor | None = None
+    """float32 [batch, drafts], if the host asked: the drafter's probability of each slot's likeliest token."""

@@ -1,0 +1,105 @@
+"""One draft step as a function of tensors: fixed shapes, and no value read on the host."""
+
+import torch
+from torch import Tensor
+
+from dflash_engine.attention.base import AttentionBackend, Layout
+from dflash_engine.attention.paged import PagedPass
+from dflash_engine.cache.pool import KVPool, PageGroup
+from dflash_engine.models.drafter import DraftModel, attention_specs
+from dflash_engine.models.layers import paged_mixer
+from dflash_engine.ops.types import Candidates, DraftSampling, StepRows
+from dflash_engine.runtime.contract import Proposal, StepInput, StepOutput, Target
+from dflash_engine.runtime.head import Head
+
+_CONFIDENCE_CANDIDATES = 16
+
+
+class DraftStep:
+    def __init__(
+        self,
+        model: DraftModel,
+        target: Target,
+        head: Head,
+        pool: KVPool,
+        backend: AttentionBackend,
+        draft_tokens: int,
+        sample_drafts: bool,
+        confidence: bool,
+    ) -> None:
+        self.model, self.pool, self.backend = model, pool, backend
+        self.draft_tokens, self.sample_drafts = draft_tokens, sample_drafts
+        self._embed, self._head, self._confidence = target.embed, head, confidence
+        self._specs = attention_specs(model.config)
+        self._dtype = model.norm.weight.dtype
+        self._embedding_scale = model.config.input_embedding_scale or target.embedding_scale
+        slots = pool.shape.slots
+        self.stored = torch.zeros(slots + 1, dtype=torch.long, device=target.device)
+        """Each slot's context length. The drafter counts positions itself, so a host's may start anywhere or repeat."""
+        self._requests = torch.arange(slots, device=target.device)
+        self._all_drafts = torch.full((slots,), draft_tokens, device=target.device)
+        self._offsets = torch.arange(1, draft_tokens + 1, device=target.device)
+
+    def ingest(self, inputs: StepInput) -> StepRows:
+        """Stores the context K/V of the kept rows."""
+        model, config, ops = self.model, self.model.config, self.model.ops
+        rows = ops.begin_step(
+            *(inputs.slots, inputs.row_starts, inputs.keep, inputs.anchors, self.stored, inputs.starts),
+            *(self.pool.shape.max_length, config.block_size, config.mask_token_id, self._embed),
+        )
+        if len(inputs.features):
+            kv = model.project_kv(model.project(inputs.features.to(self._dtype)))
+            targets = [(group, self._tables(inputs, group)) for group in self.pool.groups]
+            rotation = model.frequencies, model.rotary_scale
+            ops.store_context(kv, model.k_norms, config.rms_norm_eps, *rotation, rows, targets, self._owners(inputs))
+        return rows
+
+    def __call__(self, inputs: StepInput, bound: int) -> StepOutput:
+        """`bound` is at least every request's context length after this step."""
+        model, rows = self.model, self.ingest(inputs)
+        hidden = self._run_block(inputs, rows, bound)
+        sampling = None
+        if self.sample_drafts and inputs.temperature is not None and inputs.seeds is not None:
+            sampling = DraftSampling(inputs.temperature, inputs.seeds, rows.lengths[:, None] + self._offsets)
+        count: int | None = model.candidates
+        if count == 1 and (sampling or self._confidence):
+            count = None if sampling else _CONFIDENCE_CANDIDATES
+        ids, logits = self._head(hidden, model.first_draft_slot, self.draft_tokens, count)
+        tokens, scores = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
+
+        lengths = self._all_drafts[: len(tokens)]
+        return StepOutput(
+            tokens=tokens,
+            lengths=lengths if inputs.budget is None else torch.minimum(lengths, inputs.budget),
+            proposal=sampling and Proposal(ids, sampling.scale(scores).softmax(-1)),
+            confidence=scores.softmax(-1).amax(-1).nan_to_num() if self._confidence else None,
+        )
+
+    def _run_block(self, inputs: StepInput, rows: StepRows, bound: int) -> Tensor:
+        model, ops, shape = self.model, self.model.ops, rows.positions.shape
+        last_keys = inputs.budget - 1 if inputs.budget is not None and model.config.shifted else inputs.budget
+        layouts = {
+            group: [
+                Layout(
+                    tables=self._tables(inputs, group),
+                    owners=self._owners(inputs),
+                    lengths=rows.lengths,
+                    block_rows=group.block_rows[: shape.numel()].view(shape),
+                    last_keys=last_keys,
+                    page_size=group.page_size,
+                    bound=bound,
+                )
+            ]
+            for group in self.pool.groups
+        }
+        embeddings = rows.embeddings.to(self._dtype)
+        if self._embedding_scale != 1:
+            embeddings = embeddings * self._embedding_scale
+        rotary = ops.rotary(rows.positions.view(-1), model.frequencies, model.rotary_scale, self._dtype)
+        return model.run(embeddings, paged_mixer(PagedPass(self.backend, self._specs, self.pool, layouts), rotary, ops))
+
+    def _tables(self, inputs: StepInput, group: PageGroup) -> Tensor:
+        return group.tables if inputs.page_tables is None else inputs.page_tables
+
+    def _owners(self, inputs: StepInput) -> Tensor:
+        return inputs.slots if inputs.page_tables is None else self._requests[: len(inputs.slots)]

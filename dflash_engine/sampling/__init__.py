@@ -1,0 +1,1 @@
+"""Temperature, filters, penalties and seeded draws."""

@@ -1,0 +1,1 @@
+"""Runs a transformers model on ragged rows over our pages."""

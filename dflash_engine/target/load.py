@@ -1,0 +1,70 @@
+"""Loads a target and its tokenizer with transformers. No code of a checkpoint runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from dflash_engine.checkpoints.files import Source, find_file, require_file, split_source
+from dflash_engine.errors import CheckpointError, UsageError, first_line
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+@contextmanager
+def _loading(source: Source) -> Iterator[dict[str, Any]]:
+    place, revision = split_source(source)
+    try:
+        yield {"pretrained_model_name_or_path": str(place), "revision": revision, "trust_remote_code": False}
+    except UsageError:
+        raise
+    except Exception as error:  # A bad folder fails in many libraries, each with its own type.
+        raise CheckpointError(f"cannot load the target {source}: {first_line(error)}") from error
+
+
+def load_config(source: Source) -> PreTrainedConfig:
+    """The target's config. A target with layers whose state we cannot roll back is refused here, before any weights."""
+    require_file(source, "config.json")
+    with _loading(source) as arguments:
+        config = AutoConfig.from_pretrained(**arguments)
+    if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
+        raise CheckpointError(
+            f"the target {source} has {', '.join(others)} layers: only full and sliding attention can be rolled back"
+        )
+    return config
+
+
+def load_weights(source: Source, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    with _loading(source) as arguments:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            **arguments, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(f"the target {source} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model.to(device).eval().requires_grad_(False)
+
+
+def load_tokenizer(source: Source) -> Any:
+    """None for a target that has no tokenizer."""
+    if not any(find_file(source, name) for name in _TOKENIZER_FILES):
+        return None
+    with _loading(source) as arguments:
+        return AutoTokenizer.from_pretrained(**arguments)
+
+
+def length_limit(config: PreTrainedConfig) -> int:
+    """The most positions that the target takes with fixed rotary frequencies."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this it switches frequencies for the whole batch, so a request would depend on its neighbours.
+        return rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
+    return getattr(text, "max_position_embeddings", None) or 8192
+
+
+def eos_tokens(model: PreTrainedModel) -> set[int]:
+    eos = model.generation_config.eos_token_id
+    return {eos} if isinstance(eos, int) else set(eos or ())

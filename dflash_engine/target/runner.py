@@ -1,0 +1,201 @@
+"""One pass of the target over ragged rows, with its K/V in our pages.
+
+Nothing is rolled back: a pass writes its rows after the context, and the next pass overwrites the rejected ones.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dflash_engine.attention.base import Layout, Workload
+from dflash_engine.attention.paged import PagedPass
+from dflash_engine.attention.select import choose_backend
+from dflash_engine.cache.pages import PageAllocator
+from dflash_engine.cache.pool import KVPool, PoolShape, pool_rows
+from dflash_engine.errors import first_line
+from dflash_engine.ops.plain import PLAIN
+from dflash_engine.ops.select import ops_for
+from dflash_engine.runtime.contract import Capacity, Target
+from dflash_engine.runtime.graphs import Graphs, batch_buckets
+from dflash_engine.target.fused import FusedNetwork, can_fuse
+from dflash_engine.target.network import TransformersNetwork
+
+log = logging.getLogger(__name__)
+
+type PassOutput = tuple[Tensor, Tensor | None]
+"""Logits of the wanted rows, and features [rows, taps * hidden] of all rows."""
+
+
+class Segment(NamedTuple):
+    """One request's rows in a pass."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    logit_rows: int
+    """How many of its last rows need logits."""
+
+
+class _Batch(NamedTuple):
+    """A run of segments of one width."""
+
+    size: int
+    width: int
+    bound: int
+
+
+class TargetRunner:
+    """Takes `model` over. Call `allocate` before `run`."""
+
+    def __init__(self, model: Any, taps: Sequence[int]) -> None:
+        self.device, self.dtype = model.device, model.dtype
+        text, embed, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
+        dense_head = head.weight if type(head) is nn.Linear and head.bias is None else None
+        tied = dense_head is embed.weight
+        if self.device.type == "cpu":
+            # Loaded weights are views of the mapped file, all of which stays resident while any one of them lives.
+            embed.weight.data = embed.weight.data.clone()
+        self._network: FusedNetwork | TransformersNetwork
+        if can_fuse(model):
+            model.lm_head = PLAIN.pack(head)
+            self._network = FusedNetwork(model, taps, ops_for(self.device))
+        else:
+            self._network = TransformersNetwork(model, taps)
+            _pack_projections(model)
+        self.parts = Target(
+            embed=embed.weight.detach(),
+            head=model.get_output_embeddings(),
+            hidden_size=text.hidden_size,
+            vocab_size=text.vocab_size,
+            num_layers=text.num_hidden_layers,
+            dtype=self.dtype,
+            device=self.device,
+            embedding_scale=float(getattr(embed, "embed_scale", 1.0)),
+            head_weight=dense_head if tied or self.device.type != "cpu" else None,
+        )
+        self._graphs: Graphs[PassOutput] | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        """K/V bytes for one token."""
+        return sum(2 * spec.kv_heads * spec.head_dim for spec in self._network.specs) * self.dtype.itemsize
+
+    def allocate(self, capacity: Capacity, block_size: int) -> None:
+        """A verify pass has up to `block_size` rows a request, which may overhang the length limit."""
+        specs, self._limit = tuple(self._network.specs), capacity.max_length
+        shape = PoolShape(
+            layers=tuple(spec.kind for spec in specs),
+            dtype=self.dtype,
+            page_size=capacity.page_size,
+            slots=capacity.max_requests,
+            max_length=capacity.max_length + block_size,
+            tokens=capacity.pool_tokens + block_size,
+            step_rows=capacity.max_step_rows,
+        )
+        workload = Workload(
+            specs=specs,
+            device=self.device,
+            dtype=self.dtype,
+            kv_dtype=self.dtype,
+            page_size=shape.page_size,
+            max_requests=shape.slots,
+            max_length=shape.max_length,
+            block_size=block_size,
+        )
+        self.attention_backend, self._backend = choose_backend("AUTO", workload, "target")
+        self._pool = KVPool(shape, self.device)
+        self.pages = PageAllocator(self._pool)
+        if isinstance(network := self._network, TransformersNetwork):
+            tokens = network.probe_tokens
+            if len(tokens) <= self._limit and self.pages.reserve(0, 0, len(tokens)):
+                self.run([Segment(0, 0, tokens[:-2], 0)])
+                network.check(self.run([Segment(0, len(tokens) - 2, tokens[-2:], 1)])[0][0])
+            self.pages.release(0)
+
+    def capture(self, widths: Sequence[int], graphs: Graphs[PassOutput]) -> None:
+        """Captures the passes in which every request has one of these numbers of rows."""
+        slots, self._widths = self._pool.shape.slots, tuple(widths)
+        self._buckets = batch_buckets(slots)
+        self._buffer = torch.zeros(slots * (max(widths) + 2), dtype=torch.long, device=self.device)
+        try:
+            for width in sorted(widths, reverse=True):
+                for size in reversed(self._buckets):
+                    packed = self._load([], size, width)
+                    batches = [_Batch(size, width, self._pool.shape.max_length)]
+                    graphs.capture((size, width), partial(self._forward, packed, batches, None))
+        except RuntimeError as error:
+            log.warning("the target runs without CUDA graphs, since capturing it failed: %s", first_line(error))
+        else:
+            self._graphs = graphs
+
+    @property
+    def can_capture(self) -> bool:
+        return self.device.type == "cuda" and not self._backend.pays_for_bound
+
+    def run(self, segments: Sequence[Segment]) -> PassOutput:
+        """Neighbours of equal width share an attention call. The result lasts until the next pass."""
+        runs = [(width, list(run)) for width, run in groupby(segments, lambda segment: len(segment.tokens))]
+        ends = list(accumulate(len(segment.tokens) for segment in segments))
+        wanted = [row for end, part in zip(ends, segments, strict=True) for row in range(end - part.logit_rows, end)]
+        everything, width = len(wanted) == ends[-1], runs[0][0]
+        if self._graphs and everything and len(runs) == 1 and width in self._widths:
+            size = self._buckets[bisect_left(self._buckets, len(segments))]
+            self._load(segments, size, width)
+            logits, features = self._graphs.replay((size, width))
+            return logits[: ends[-1]], None if features is None else features[: ends[-1]]
+        batches = [_Batch(len(run), width, max(segment.start for segment in run)) for width, run in runs]
+        # A head needs at least one row.
+        rows = None if everything else torch.tensor(wanted or [0], device=self.device)
+        logits, features = self._forward(_pack(segments).to(self.device), batches, rows)
+        return logits[: len(wanted)], features
+
+    def _load(self, segments: Sequence[Segment], size: int, width: int) -> Tensor:
+        padding = Segment(self._pool.shape.slots, 0, [0] * width, width)
+        packed = _pack([*segments, *[padding] * (size - len(segments))])
+        return self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+    def _forward(self, packed: Tensor, batches: list[_Batch], rows: Tensor | None) -> PassOutput:
+        sizes, pool = [batch.size for batch in batches], self._pool
+        slots, starts, ids = packed.tensor_split([sum(sizes), 2 * sum(sizes)])
+        layouts: dict[Any, list[Layout]] = {group: [] for group in pool.groups}
+        all_positions = []
+        for batch, owners, lengths in zip(batches, slots.split(sizes), starts.split(sizes), strict=True):
+            positions = lengths[:, None] + torch.arange(batch.width, device=self.device)
+            all_positions.append(positions.view(-1))
+            for group, parts in layouts.items():
+                layout = Layout(
+                    tables=group.tables,
+                    owners=owners,
+                    lengths=lengths,
+                    block_rows=pool_rows(group.tables, owners[:, None], positions, group.page_size),
+                    page_size=group.page_size,
+                    bound=batch.bound,
+                )
+                parts.append(layout)
+        paged = PagedPass(self._backend, self._network.specs, pool, layouts)
+        # Rows past the limit are thrown away, but they must not index past a table of positions.
+        logits, taps = self._network(ids, torch.cat(all_positions).clamp_(max=self._limit - 1), rows, paged)
+        return logits, torch.cat(taps, 1) if taps else None
+
+
+def _pack(segments: Sequence[Segment]) -> Tensor:
+    """Slots, starts and tokens in one tensor, for one copy to the device."""
+    tokens = [token for segment in segments for token in segment.tokens]
+    return torch.tensor([segment.slot for segment in segments] + [segment.start for segment in segments] + tokens)
+
+
+def _pack_projections(model: Any) -> None:
+    """Packs the layers that models only ever call. Some read the weights of routers and other small layers."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear and name in _CALLED_ONLY:
+                setattr(parent, name, PLAIN.pack(child))
+
+
+_CALLED_ONLY = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")} | {"lm_head"}
