@@ -81,7 +81,7 @@ class LLM:
             runner, source, capacity, prefill_rows, self.speculation, attention_backend, drafter_overrides
         )
         self.drafter = self.engine.drafter
-        self.attention_backend = self.drafter.attention_backend if self.drafter else runner.attention_backend
+        self.attention_backend = self.drafter.attention_backend if self.drafter else None
 
     @property
     def timings(self) -> Timings:

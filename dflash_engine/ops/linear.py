@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from dflash_engine.settings import Precision
-
 
 def join_linears(*parts: nn.Linear) -> nn.Linear:
     """One layer whose outputs are those of `parts`, in order."""
@@ -42,5 +40,5 @@ def _can_prepack(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def pack_for_cpu(linear: nn.Linear, precision: Precision | None) -> nn.Module:
-    return PrepackedLinear(linear) if _can_prepack(linear.weight.dtype) else linear
+def prepack(linear: nn.Linear) -> nn.Module:
+    return PrepackedLinear(linear) if linear.weight.is_cpu and _can_prepack(linear.weight.dtype) else linear

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dflash_engine.cache.pool import PageGroup, pool_rows
-from dflash_engine.ops.linear import pack_for_cpu
+from dflash_engine.ops.linear import linear_of, prepack
+from dflash_engine.ops.quantize import FP8, FP8_MAX, quantize
 from dflash_engine.ops.types import Candidates, Convolution, DraftSampling, Heads, Projection, Selection, StepRows
 from dflash_engine.sampling.noise import draw
 from dflash_engine.settings import Precision
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
 _TILE = 128
 
 
@@ -87,9 +86,16 @@ def pick(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | None) -> 
 class Ops:
     """The operations of a pass. A subclass replaces them with kernels, and may pass its own forms between them."""
 
+    int4_group = 32
+    """Inputs that share a scale."""
+
     def pack(self, linear: nn.Linear, precision: Precision | None = None, *, gated: bool = False) -> nn.Module:
-        """The fastest inference form of `linear`. With `gated`, it is for `gated` alone."""
-        return pack_for_cpu(linear, precision) if linear.weight.device.type == "cpu" else linear
+        """The inference form of `linear`. With `gated`, it is for `gated` alone. Here `precision` only rounds."""
+        if precision is not None:
+            linear = linear_of(
+                quantize(linear.weight, precision, self.int4_group).dense().to(linear.weight), linear.bias
+            )
+        return prepack(linear)
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         """A product whose result goes to another of these operations and nowhere else."""

@@ -14,9 +14,22 @@ def has_triton(device: torch.device) -> bool:
     )
 
 
-def ops_for(device: torch.device) -> Ops:
-    if not has_triton(device):
-        return PLAIN
-    from dflash_engine.ops.fused import FusedOps
+def native_isa(device: torch.device, dtype: torch.dtype) -> str | None:
+    """The instruction set of our CPU kernels, if they run here."""
+    if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float32) or find_spec("llvmlite") is None:
+        return None
+    from dflash_kernels.cpu.jit import instruction_sets
 
-    return FusedOps()
+    return next(iter(instruction_sets()), None)
+
+
+def ops_for(device: torch.device, dtype: torch.dtype) -> Ops:
+    if isa := native_isa(device, dtype):
+        from dflash_engine.ops.native import NativeOps
+
+        return NativeOps(isa, dtype)
+    if has_triton(device):
+        from dflash_engine.ops.fused import FusedOps
+
+        return FusedOps(dtype)
+    return PLAIN

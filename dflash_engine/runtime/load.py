@@ -118,7 +118,7 @@ def load_drafter(
 
     model = source.to(device, dtype) if isinstance(source, DraftModel) else load_model(source, config, dtype, device)
     model.config = config
-    model.freeze(ops or ops_for(device), recipe.layers)
+    model.freeze(ops or ops_for(device, dtype), recipe.layers)
     draft_tokens = min(speculation.draft_tokens or config.draft_tokens, config.draft_tokens)
     if draft_tokens < (speculation.draft_tokens or 0):
         log.warning(

@@ -11,6 +11,7 @@ from dflash_engine.config import Mask
 from dflash_engine.models.layers import Attention, DecoderLayer, GatedMLP, Norm, pack_linears, paged_mixer, run_layers
 from dflash_engine.ops.linear import join_linears
 from dflash_engine.ops.plain import Ops
+from dflash_engine.target.memory import SourceWeights
 
 FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 """Many more have the same modules and other arithmetic, so structure alone is no proof. Each of these has a test."""
@@ -39,7 +40,7 @@ class _Experts(nn.Module):
 
 
 def _norm(module: Any) -> Norm:
-    return Norm(module.weight.detach().clone())
+    return Norm(module.weight.detach())
 
 
 def _fuse(layer: Any, eps: float) -> DecoderLayer:
@@ -56,10 +57,10 @@ def _fuse(layer: Any, eps: float) -> DecoderLayer:
 class FusedNetwork:
     """Takes the layers out of `model` one at a time, so that only one is ever held twice."""
 
-    def __init__(self, model: Any, taps: Sequence[int], ops: Ops) -> None:
+    def __init__(self, model: Any, taps: Sequence[int], ops: Ops, weights: SourceWeights) -> None:
         body, config = model.model, model.config
         self._taps, self._ops, self._eps = tuple(taps), ops, config.rms_norm_eps
-        self._embed, self._norm, self._head = body.embed_tokens, _norm(body.norm).weight, model.lm_head
+        self._embed, self._norm, self._head = body.embed_tokens, body.norm.weight, model.lm_head
         self._rotation = body.rotary_emb.inv_freq.float(), body.rotary_emb.attention_scaling
         self._layers: list[DecoderLayer] = []
         self.specs: list[AttentionSpec] = []
@@ -69,6 +70,9 @@ class FusedNetwork:
             layer = _fuse(source, self._eps).requires_grad_(False)
             pack_linears(layer, ops)
             self._layers.append(layer)
+            for linear in set(source.modules()) - set(layer.modules()):
+                if isinstance(linear, nn.Linear):
+                    weights.discard(linear)
             heads, mask = (
                 layer.self_attn.heads,
                 Mask.of(True, getattr(source.self_attn, "sliding_window", shared_window)),

@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dflash_engine.attention.base import Layout, Workload
+from dflash_engine.attention.base import AttentionBackend, Layout, Workload
 from dflash_engine.attention.paged import PagedPass
 from dflash_engine.attention.select import choose_backend
 from dflash_engine.cache.pages import PageAllocator
 from dflash_engine.cache.pool import KVPool, PoolShape, pool_rows
 from dflash_engine.errors import first_line
-from dflash_engine.ops.plain import PLAIN
-from dflash_engine.ops.select import ops_for
+from dflash_engine.ops.plain import Ops
+from dflash_engine.ops.select import native_isa, ops_for
 from dflash_engine.runtime.contract import Capacity, Target
 from dflash_engine.runtime.graphs import Graphs, batch_buckets
 from dflash_engine.target.fused import FusedNetwork, can_fuse
+from dflash_engine.target.memory import SourceWeights
 from dflash_engine.target.network import TransformersNetwork
 
 log = logging.getLogger(__name__)
@@ -57,17 +58,16 @@ class TargetRunner:
         self.device, self.dtype = model.device, model.dtype
         text, embed, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
         dense_head = head.weight if type(head) is nn.Linear and head.bias is None else None
-        tied = dense_head is embed.weight
-        if self.device.type == "cpu":
-            # Loaded weights are views of the mapped file, all of which stays resident while any one of them lives.
-            embed.weight.data = embed.weight.data.clone()
+        if self.device.type == "cpu" and dense_head is not embed.weight:
+            dense_head = None  # Packing replaces it, and a second copy is not worth its memory.
+        ops, weights = ops_for(self.device, self.dtype), SourceWeights(model)
         self._network: FusedNetwork | TransformersNetwork
         if can_fuse(model):
-            model.lm_head = PLAIN.pack(head)
-            self._network = FusedNetwork(model, taps, ops_for(self.device))
+            _pack_projections([model], ops, weights)
+            self._network = FusedNetwork(model, taps, ops, weights)
         else:
             self._network = TransformersNetwork(model, taps)
-            _pack_projections(model)
+            _pack_projections(list(model.modules()), ops, weights)
         self.parts = Target(
             embed=embed.weight.detach(),
             head=model.get_output_embeddings(),
@@ -77,7 +77,7 @@ class TargetRunner:
             dtype=self.dtype,
             device=self.device,
             embedding_scale=float(getattr(embed, "embed_scale", 1.0)),
-            head_weight=dense_head if tied or self.device.type != "cpu" else None,
+            head_weight=dense_head,
         )
         self._graphs: Graphs[PassOutput] | None = None
 
@@ -108,7 +108,7 @@ class TargetRunner:
             max_length=shape.max_length,
             block_size=block_size,
         )
-        self.attention_backend, self._backend = choose_backend("AUTO", workload, "target")
+        self._backend = _backend_for(workload)
         self._pool = KVPool(shape, self.device)
         self.pages = PageAllocator(self._pool)
         if isinstance(network := self._network, TransformersNetwork):
@@ -184,18 +184,29 @@ class TargetRunner:
         return logits, torch.cat(taps, 1) if taps else None
 
 
+def _backend_for(workload: Workload) -> AttentionBackend:
+    if isa := native_isa(workload.device, workload.dtype):
+        from dflash_engine.attention.native_backend import NativeCausalBackend
+
+        return NativeCausalBackend(workload, isa)
+    return choose_backend("AUTO", workload, "target")[1]
+
+
 def _pack(segments: Sequence[Segment]) -> Tensor:
     """Slots, starts and tokens in one tensor, for one copy to the device."""
     tokens = [token for segment in segments for token in segment.tokens]
     return torch.tensor([segment.slot for segment in segments] + [segment.start for segment in segments] + tokens)
 
 
-def _pack_projections(model: Any) -> None:
+def _pack_projections(parents: list[nn.Module], ops: Ops, weights: SourceWeights) -> None:
     """Packs the layers that models only ever call. Some read the weights of routers and other small layers."""
-    for parent in list(model.modules()):
+    for parent in parents:
         for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear and name in _CALLED_ONLY:
-                setattr(parent, name, PLAIN.pack(child))
+            if type(child) is nn.Linear and name in _CALLED_ONLY and child.weight.is_cpu:
+                setattr(parent, name, packed := ops.pack(child))
+                if packed is not child:
+                    packed.weight = child.weight.new_empty(0)  # Models ask it for its dtype.
+                    weights.discard(child)
 
 
 _CALLED_ONLY = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")} | {"lm_head"}

@@ -1,0 +1,178 @@
+"""Products of a few rows with packed weights. Their time is that of reading the weights, so they prefetch far ahead.
+
+Weights lie in panels of 32 outputs. A panel runs along the inputs; for bfloat16, each output's two neighbouring
+inputs share a 32-bit lane, which is the operand order of AMX and of AVX-512's dot product. A row's result does not
+depend on how many rows go with it.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash_kernels.cpu import language as L
+from dflash_kernels.cpu.jit import Kernel, share
+from dflash_kernels.cpu.language import F16, F32, I8, I32, I64, LANES, VOID, Pointer, Value, Variable, loop, when
+
+PANEL = 2 * LANES
+MAX_INPUTS = 32768
+"""A quantised panel is widened on a thread's stack."""
+_AHEAD = 4096
+"""Bytes by which prefetching leads."""
+
+
+def fits(weight: Tensor) -> bool:
+    outputs, inputs = weight.shape
+    return outputs % PANEL == 0 and inputs % 32 == 0 and inputs <= MAX_INPUTS
+
+
+def panels(values: Tensor, gated: bool, pair: int = 1) -> Tensor:
+    """A view of `values` [outputs, inputs] in panel order, with `pair` inputs to a lane.
+
+    A gated panel holds 16 gate outputs and then their 16 up outputs.
+    """
+    inputs = values.shape[1]
+    halves = values.view(2, -1, LANES, inputs).transpose(0, 1) if gated else values.view(-1, 2, LANES, inputs)
+    return halves.unflatten(3, (-1, pair)).permute(0, 3, 1, 2, 4)
+
+
+def _prefetch(weights: Pointer, nbytes: int) -> None:
+    for line in range(0, nbytes, 64):
+        (weights.view(torch.int8) + (_AHEAD + line)).prefetch()
+
+
+def _amx_block(x: Pointer, weights: Pointer, inputs: Value, sums: Pointer) -> None:
+    """Tiles 0 and 1 are the sums, 2 is x, and 3 and 4 are the weights."""
+    for tile in (0, 1):
+        L.call("llvm.x86.tilezero", VOID, I8(tile))
+    for k in loop(0, inputs, 32):
+        here = weights + k * PANEL
+        _prefetch(here, 32 * PANEL * 2)
+        L.call("llvm.x86.tileloadd64", VOID, I8(2), x + k, inputs * 2)
+        for tile in (0, 1):
+            L.call("llvm.x86.tileloadd64", VOID, I8(3 + tile), here + tile * 2 * LANES, I64(4 * PANEL))
+            L.call("llvm.x86.tdpbf16ps", VOID, I8(tile), I8(2), I8(3 + tile))
+    for tile in (0, 1):
+        L.call("llvm.x86.tilestored64", VOID, I8(tile), sums + tile * LANES, I64(4 * PANEL))
+
+
+def _shape_tiles(rows: Value) -> None:
+    config = L.scratch(torch.int8, 64)
+    palette, widths, heights = [1] + [0] * 15, [64, 0] * 5 + [0] * 22, [0, 0, 0, 16, 16] + [0] * 11
+    config.store(Value(L.vector(I8, 64)(palette + widths + heights)))
+    (config + 48).store(rows.convert("trunc", I8).broadcast(3))
+    L.call("llvm.x86.ldtilecfg", VOID, config)
+
+
+def _unpair(pairs: Value) -> list[Value]:
+    return [half.convert("bitcast", F32) for half in (pairs << 16, pairs & -0x10000)]
+
+
+def _multiply_add(total: Value, x: Value, weights: Value, isa: str) -> Value:
+    if x.is_real:
+        return total + x * weights
+    if isa == "avx512_bf16":
+        operands = (L.BUILDER.get().bitcast(v.broadcast().raw, L.vector(L.BFloat(), 32)) for v in (x, weights))
+        return L.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total, *operands)
+    for a, b in zip(_unpair(x.broadcast()), _unpair(weights), strict=True):
+        total = total + a * b
+    return total
+
+
+def _vector_block(
+    x: Pointer, weights: Pointer, inputs: Value, sums: Pointer, rows: Value, height: int, isa: str
+) -> None:
+    """`height` rows are computed; those past `rows` repeat the last one."""
+    if x.dtype == torch.bfloat16:
+        x, weights, inputs = x.view(torch.int32), weights.view(torch.int32), inputs // 2
+    starts = [x + L.minimum(rows - 1, row) * inputs for row in range(height)]
+    totals = [[Variable(L.zeros()) for _ in range(2)] for _ in starts]
+    for k in loop(0, inputs):
+        here = weights + k * PANEL
+        _prefetch(here, 4 * PANEL)
+        halves = [here.load(), (here + LANES).load()]
+        for start, pair in zip(starts, totals, strict=True):
+            value = start[k]
+            for total, half in zip(pair, halves, strict=True):
+                total.value = _multiply_add(total.value, value, half, isa)
+    for index, total in enumerate(total for pair in totals for total in pair):
+        (sums + index * LANES).store(total.value)
+
+
+def _decode(source: Pointer, precision: str) -> list[Value]:
+    """Two neighbouring inputs of 16 outputs, before their scale."""
+    if precision == "int4":
+        packed = source.load().convert("sext", I32)
+        return [half.convert("sitofp", F32) for half in (packed << 28 >> 28, packed >> 4)]
+    packed = source.view(torch.int16).load()
+    if precision == "int8":
+        packed = packed.convert("sext", I32)
+        return [half.convert("sitofp", F32) for half in (packed << 24 >> 24, packed >> 8)]
+    # An e4m3 byte, shifted into a float16, is its value over 256.
+    halves = ((half >> 1) & -0x4080 for half in (packed << 8, packed))
+    return [half.convert("bitcast", F16).convert("fpext", F32) * 256.0 for half in halves]
+
+
+def _widen(source: Pointer, scales: Pointer, inputs: Value, group: Value, out: Pointer, precision: str) -> None:
+    """Writes one quantised panel as a plain one."""
+    width = LANES if precision == "int4" else 2 * LANES
+    for index in loop(0, inputs // group):
+        factors = [(scales + index * PANEL + half * LANES).load() for half in (0, 1)]
+        for pair in loop(index * group // 2, (index + 1) * group // 2):
+            (source + (pair * 2 * width + _AHEAD)).prefetch()
+            for half, factor in enumerate(factors):
+                low, high = (v * factor for v in _decode(source + (pair * 2 + half) * width, precision))
+                if out.dtype == torch.bfloat16:
+                    # Halves round up here, which costs fewer instructions than ties to even.
+                    low, high = (v.convert("bitcast", I32) + 0x8000 for v in (low, high))
+                    lanes = (high & -0x10000) | ((low >> 16) & 0xFFFF)
+                    (out.view(torch.int32) + (pair * 2 + half) * LANES).store(lanes)
+                else:
+                    (out + (pair * 4 + half) * LANES).store(low)
+                    (out + (pair * 4 + half + 2) * LANES).store(high)
+
+
+def _matmul(
+    part: Value, parts: Value, x_at: Value, out_at: Value, rows: Value,
+    weights_at: Value, scales_at: Value, bias_at: Value, inputs: Value, count: Value, group: Value,
+    *, dtype: torch.dtype, isa: str, precision: str | None, gated: bool,
+) -> None:  # fmt: skip
+    x, out, bias = Pointer.at(x_at, dtype), Pointer.at(out_at, dtype), Pointer.at(bias_at, torch.float32)
+    amx = isa == "amx" and dtype == torch.bfloat16
+    tall, short = (16, 16) if amx else (2, 1) if isa == "avx2" else (8, 2)
+    sums, shaped = L.scratch(torch.float32, tall * PANEL), Variable(L.constant(0))
+    for panel in loop(*share(part, parts, count)):
+        weights = Pointer.at(weights_at, dtype) + panel * inputs * PANEL
+        if precision is not None:
+            source = Pointer.at(weights_at, torch.int8) + panel * inputs * (PANEL // (2 if precision == "int4" else 1))
+            scales = Pointer.at(scales_at, torch.float32) + panel * (inputs // group) * PANEL
+            weights = L.scratch(dtype, MAX_INPUTS * PANEL)
+            _widen(source, scales, inputs, group, weights, precision)
+        for first in loop(0, rows, tall):
+            block, height = x + first * inputs, L.minimum(rows - first, tall)
+            if amx:
+                with when((height < shaped.value) | (height > shaped.value)):
+                    _shape_tiles(height)
+                    shaped.value = height
+                _amx_block(block, weights, inputs, sums)
+            else:
+                with when(height > short):
+                    _vector_block(block, weights, inputs, sums, height, tall, isa)
+                with when(height <= short):
+                    _vector_block(block, weights, inputs, sums, height, short, isa)
+            for row in loop(0, height):
+                left, right = (
+                    (sums + row * PANEL + at).load() + (bias + panel * PANEL + at).load() for at in (0, LANES)
+                )
+                results = [left / (1.0 + L.exp(0.0 - left)) * right] if gated else [left, right]
+                for index, result in enumerate(results):
+                    (out + (((first + row) * count + panel) * len(results) + index) * LANES).store(result)
+    if amx:
+        L.call("llvm.x86.tilerelease", VOID)
+
+
+@cache
+def matmul_kernel(isa: str, dtype: torch.dtype, precision: Any, gated: bool) -> Kernel:
+    """Call it with (threads, x, out, rows, weights, scales, bias, inputs, panels, group size)."""
+    return Kernel(_matmul, isa, dtype=dtype, isa=isa, precision=precision, gated=gated)
