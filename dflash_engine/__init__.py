@@ -14,7 +14,7 @@ _MODULES = {
     "engine.results": ("Result", "Update"),
     "errors": ("BackendError", "CheckpointError", "UsageError"),
     "models.drafter": ("DraftModel",),
-    "models.families": ("register_draft_model",),
+    "models.families": ("build_model", "register_draft_model"),
     "runtime.contract": ("Capacity", "Proposal", "StepInput", "StepOutput", "Target"),
     "runtime.drafter": ("Drafter",),
     "runtime.load": ("load_drafter", "pool_bytes"),

@@ -41,6 +41,8 @@ class Workload:
     max_requests: int
     max_length: int
     block_size: int
+    out_dtype: torch.dtype | None = None
+    """A narrower type that results may have, since the next layer rounds to it anyway."""
 
 
 @dataclass(frozen=True, kw_only=True)

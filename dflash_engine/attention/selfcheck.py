@@ -9,6 +9,8 @@ from dflash_engine.attention.torch_backend import TorchBackend
 from dflash_engine.errors import BackendError
 
 _TOLERANCE = 0.04
+_FP8_TOLERANCE = 0.12
+"""With an 8-bit pool, a backend may round q to its type."""
 _LONGEST = 16384
 """Wider windows are checked short of their edge, which bounds the check's memory."""
 
@@ -23,7 +25,7 @@ def _check_layer(factory: BackendFactory, workload: Workload, spec: AttentionSpe
     edge = min(spec.mask.reach or 300, _LONGEST)
     lengths = [0, 1, page - 1, page, page + 1, edge, edge + 1, edge + block + page]
     batch, width = len(lengths), max(lengths) // page + 1
-    workload = replace(workload, specs=(spec,), max_requests=batch, max_length=width * page)
+    workload = replace(workload, specs=(spec,), out_dtype=None, max_requests=batch, max_length=width * page)
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
@@ -46,7 +48,7 @@ def _check_layer(factory: BackendFactory, workload: Workload, spec: AttentionSpe
     def compare(out: torch.Tensor, when: str) -> None:
         expected = plain.plan(spec, layout)(q.float(), pool, sinks)
         error = ((out - expected).norm(dim=-1).mean(-1) / expected.norm(dim=-1).mean(-1)).max().item()
-        if not error < _TOLERANCE:
+        if not error < (_FP8_TOLERANCE if pool.itemsize == 1 else _TOLERANCE):
             raise BackendError(f"it disagrees with the plain definition {when} ({spec.mask}: error {error:.2g})")
 
     compare(backend.plan(spec, layout)(q, pool, sinks), "when called directly")

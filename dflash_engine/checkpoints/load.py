@@ -13,7 +13,7 @@ from dflash_engine.checkpoints.nested import read_nested
 from dflash_engine.config import DrafterConfig
 from dflash_engine.errors import CheckpointError, UsageError
 from dflash_engine.models.drafter import DraftModel
-from dflash_engine.models.families import FAMILIES
+from dflash_engine.models.families import build_model
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
@@ -50,7 +50,7 @@ def load_model(
 ) -> DraftModel:
     """The network of `config` with the weights of `source`."""
     with torch.device("meta"):
-        model = FAMILIES.find(config.family)[1].build(config).to(dtype)
+        model = build_model(config).to(dtype)
     with ExitStack() as stack:
         stored = _open_tensors(source, stack)
         _check_tensors(source, stored, model.checkpoint_tensors())

@@ -33,8 +33,6 @@ class DFlash2Model(DraftModel):
     ) -> Selection:
         selector, (ids, scores) = self.candidate_selector, candidates
         assert ids is not None
-        gates = selector.hidden_projection(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
-        gates = gates.narrow(1, self.first_draft_slot, ids.shape[1])
-        return self.ops.walk(
-            ids, scores, gates, anchors, selector.predecessor_codebook, selector.successor_codebook, sampling
-        )
+        gates = self.ops.project(hidden.flatten(0, 1), selector.hidden_projection)
+        codebooks = selector.predecessor_codebook, selector.successor_codebook
+        return self.ops.walk(ids, scores, gates, self.first_draft_slot, anchors, codebooks, sampling)

@@ -105,21 +105,26 @@ class DraftModel(nn.Module):
             return self._k_norms
         return torch.stack([layer.get_parameter("self_attn.k_norm.weight") for layer in self.layers])
 
-    def project(self, features: Tensor) -> Tensor:
-        """The target's taps [rows, taps * width] to the context [rows, hidden] that all layers share."""
+    def project(self, features: Tensor, operand: bool = False) -> Tensor:
+        """The target's taps [rows, taps * width] to the context [rows, hidden] that all layers share.
+
+        `operand` says that it goes to `project_kv` and nowhere else.
+        """
         projected = self.ops.project(features, self.fc)
-        return self.ops.add_norm(projected, None, self.hidden_norm.weight, self.config.rms_norm_eps)[0]
+        return self.ops.add_norm(projected, None, self.hidden_norm.weight, self.config.rms_norm_eps, None, operand)[0]
 
     def project_kv(self, context: Tensor) -> Tensor:
-        """K and V of all layers in one product, before the key norm and rotation."""
+        """K and V of all layers in one product, before the key norm and rotation, in the form of `Ops.project`."""
         if self._context_proj is None:
             return F.linear(context, *self._context_weights())
-        return self._context_proj(context)
+        return self.ops.project(context, self._context_proj)
 
     def context_kv(self, context: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each [rows, layers, K/V heads, head_dim], of `context` at `positions` [rows]."""
         rotary = PLAIN.rotary(positions, self.frequencies, self.rotary_scale, context.dtype)
-        return finish_context(self.project_kv(context), self.k_norms, self.config.rms_norm_eps, rotary)
+        return finish_context(
+            self.ops.settle(self.project_kv(context), context), self.k_norms, self.config.rms_norm_eps, rotary
+        )
 
     def block(
         self, embeddings: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]

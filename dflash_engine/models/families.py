@@ -29,6 +29,11 @@ def register_draft_model[F: ModelFactory](name: str, architectures: Sequence[str
     return register
 
 
+def build_model(config: DrafterConfig) -> DraftModel:
+    """The network of `config`, untrained."""
+    return FAMILIES.find(config.family)[1].build(config)
+
+
 # Their architecture names are shared by other families, so the config's keys tell these two apart.
 register_draft_model("dflash")(DraftModel)
 register_draft_model("dflash2")(DFlash2Model)

@@ -63,10 +63,10 @@ class BlockConvolution(nn.Module):
     def __init__(self, hidden: int, taps: int, group_size: int) -> None:
         super().__init__()
         self.base_kernel = nn.Parameter(torch.zeros(2, taps, hidden))
-        self.kernel_projection: nn.Module = nn.Linear(hidden, 2 * taps * hidden // group_size, bias=False)
+        self.kernel_projection = nn.Linear(hidden, 2 * taps * hidden // group_size, bias=False)
 
     def forward(self, x: Tensor, block_size: int, ops: Ops) -> tuple[Tensor, Convolution]:
-        return ops.open_convolution(x, self.base_kernel, self.kernel_projection, block_size)
+        return ops.open_convolution(x, self.base_kernel, self.kernel_projection.weight, block_size)
 
 
 class DecoderLayer(nn.Module):
@@ -85,8 +85,12 @@ def pack_linears(module: nn.Module, ops: Ops, precision: Precision | None = None
     for name in [name for name, _ in module.named_children()]:
         child = getattr(module, name)
         if type(child) is nn.Linear:
-            setattr(module, name, ops.pack(child, precision, gated=isinstance(module, GatedMLP) and "gate" in name))
-        else:
+            # Outside the decoder layers, 4 bits cost much acceptance: the taps' channels differ widely in size.
+            chosen = "fp8" if precision == "int4" and name in ("fc", "hidden_projection") else precision
+            setattr(
+                module, name, ops.pack(child, chosen, gated=name == "gate_up_proj" and isinstance(module, GatedMLP))
+            )
+        elif not isinstance(child, BlockConvolution):
             pack_linears(child, ops, precision)
 
 
@@ -106,7 +110,7 @@ def run_layers(
     index = -1
     # A sublayer's output is added by the next norm, so that one operation does both.
     for index, layer in enumerate(layers):
-        x, residual = ops.add_norm(x, residual, layer.input_layernorm.weight, eps, conv)
+        x, residual = ops.add_norm(x, residual, layer.input_layernorm.weight, eps, conv, layer.attention_conv is None)
         if index - 1 in taps:
             tapped[index - 1] = residual
         if layer.attention_conv is not None:
@@ -114,7 +118,9 @@ def run_layers(
         attention = layer.self_attn
         x = mix(index, ops.project(x, attention.qkv_proj), attention.heads)
         x = ops.project(x, attention.o_proj)
-        x, residual = ops.add_norm(x, residual, layer.post_attention_layernorm.weight, eps, conv)
+        x, residual = ops.add_norm(
+            x, residual, layer.post_attention_layernorm.weight, eps, conv, layer.mlp_conv is None
+        )
         if layer.mlp_conv is not None:
             x, conv = layer.mlp_conv(x, block_size, ops)
         x = layer.mlp.forward(x, ops)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_engine.ops.plain import Ops
-from dflash_engine.ops.quantize import pack_nibbles, quantize
+from dflash_engine.ops.quantize import quantize
 from dflash_engine.ops.types import Convolution, Heads, Projection
 from dflash_engine.settings import Precision
 from dflash_kernels.cpu import matmul
@@ -31,7 +31,7 @@ class _Arena:
             with contextlib.suppress(OSError):  # A kernel without huge pages.
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._free = self._free[: source.nbytes], self._free[source.nbytes :]
+        taken, self._free = self._free[: source.nbytes], self._free[-(-source.nbytes // 64) * 64 :]
         return taken.view(source.dtype).view(source.shape).copy_(source)
 
 
@@ -42,24 +42,22 @@ class PanelLinear(nn.Module):
         super().__init__()
         weight, (outputs, inputs) = linear.weight.detach(), linear.weight.shape
         self._kernel = matmul.matmul_kernel(isa, weight.dtype, precision, gated)
-        scales = torch.ones(outputs, 1)
+        scales, shifts = torch.ones(outputs), None
         if precision is None:
             packed = matmul.panels(weight.contiguous(), gated, 4 // weight.itemsize)
         else:
-            values, scales = quantize(weight, precision, Ops.int4_group)
-            packed = matmul.panels(values.view(torch.int8), gated, 2)
-            packed = pack_nibbles(*packed.unbind(-1)) if precision == "int4" else packed
+            values, scales, shifts = quantize(weight, precision)
+            packed = matmul.panels(values.view(torch.uint8), gated, 2)
+            packed = packed[..., 0] | (packed[..., 1] << 4) if precision == "int4" else packed
         bias = torch.zeros(outputs) if linear.bias is None else linear.bias.detach().float()
-        # Copies to a flat tensor in panel order. The kernel holds their addresses.
-        self._tensors = [
-            arena.copy(x) for x in (packed, matmul.panels(scales, gated), matmul.panels(bias[:, None], gated))
-        ]
-        self._arguments = (
-            *(x.data_ptr() for x in self._tensors),
-            inputs,
-            outputs // matmul.PANEL,
-            inputs // scales.shape[1],
+        columns = (
+            scales[:, None],
+            bias[:, None],
+            torch.zeros(outputs, 1, dtype=torch.uint8) if shifts is None else shifts,
         )
+        # Copies to a flat tensor in panel order. The kernel holds their addresses.
+        self._tensors = [arena.copy(x) for x in (packed, *(matmul.panels(x, gated) for x in columns))]
+        self._arguments = *(x.data_ptr() for x in self._tensors), inputs, outputs // matmul.PANEL
         self._dtype, self._inputs, self._outputs = weight.dtype, inputs, outputs // 2 if gated else outputs
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,7 +88,13 @@ class NativeOps(Ops):
         return gate_up(x) if type(gate_up) is PanelLinear else super().gated(x, gate_up)
 
     def add_norm(
-        self, update: Tensor, residual: Tensor | None, weight: Tensor, eps: float, conv: Convolution | None = None
+        self,
+        update: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        conv: Convolution | None = None,
+        operand: bool = False,
     ) -> tuple[Tensor, Tensor]:
         rows, width = update.shape
         if conv is not None or width % LANES or update.dtype != self._dtype:

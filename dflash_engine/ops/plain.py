@@ -9,8 +9,18 @@ from torch.nn import functional as F
 
 from dflash_engine.cache.pool import PageGroup, pool_rows
 from dflash_engine.ops.linear import linear_of, prepack
-from dflash_engine.ops.quantize import FP8, FP8_MAX, quantize
-from dflash_engine.ops.types import Candidates, Convolution, DraftSampling, Heads, Projection, Selection, StepRows
+from dflash_engine.ops.quantize import FP8, narrow, operand_dtype, quantize
+from dflash_engine.ops.types import (
+    BlockShape,
+    Candidates,
+    Convolution,
+    DraftSampling,
+    Heads,
+    Projection,
+    Requests,
+    Selection,
+    StepRows,
+)
 from dflash_engine.sampling.noise import draw
 from dflash_engine.settings import Precision
 
@@ -60,7 +70,7 @@ def write_rows(pool: Tensor, rows: Tensor, k: Tensor, v: Tensor, dim: int = 0) -
     """Stores `k` and `v` [..., heads, size] at `rows` along `dim` of `pool` [..., 2, heads, size]."""
     kv = torch.stack([k, v], -3)
     if pool.dtype == FP8:
-        pool, kv = pool.view(torch.uint8), kv.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+        pool, kv = pool.view(torch.uint8), narrow(kv, FP8).view(torch.uint8)
     pool.index_copy_(dim, rows, kv)
 
 
@@ -86,16 +96,20 @@ def pick(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | None) -> 
 class Ops:
     """The operations of a pass. A subclass replaces them with kernels, and may pass its own forms between them."""
 
-    int4_group = 32
-    """Inputs that share a scale."""
+    operand: torch.dtype | None = None
+    """The type in which packed layers take their input, if they take any but their own."""
+    row_classes: tuple[int, ...] = ()
+    """A pass with each of these numbers of rows compiles every kernel that any number needs."""
 
     def pack(self, linear: nn.Linear, precision: Precision | None = None, *, gated: bool = False) -> nn.Module:
         """The inference form of `linear`. With `gated`, it is for `gated` alone. Here `precision` only rounds."""
-        if precision is not None:
-            linear = linear_of(
-                quantize(linear.weight, precision, self.int4_group).dense().to(linear.weight), linear.bias
-            )
-        return prepack(linear)
+        if precision is None:
+            return prepack(linear)
+        dtype = linear.weight.dtype
+        packed = prepack(linear_of(quantize(linear.weight, precision).dense().to(dtype), linear.bias))
+        if (operand := operand_dtype(precision, dtype)) != dtype:
+            packed.register_forward_pre_hook(lambda _, inputs: narrow(inputs[0], operand).to(dtype))
+        return packed
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
         """A product whose result goes to another of these operations and nowhere else."""
@@ -111,19 +125,26 @@ class Ops:
         return F.silu(gate) * up
 
     def add_norm(
-        self, update: Tensor, residual: Tensor | None, weight: Tensor, eps: float, conv: Convolution | None = None
+        self,
+        update: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        conv: Convolution | None = None,
+        operand: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Adds `update` [rows, hidden], convolved first if asked, to the residual. Returns its norm, and it."""
+        """Adds `update` [rows, hidden], convolved first if asked, to the residual. Returns its norm, and it.
+
+        `operand` says that the norm goes to packed layers and nowhere else.
+        """
         if conv is not None:
             update = convolve(update, conv)
         residual = update if residual is None else residual + update
         return rms_norm(residual, weight, eps), residual
 
-    def open_convolution(
-        self, x: Tensor, base: Tensor, projection: Projection, block_size: int
-    ) -> tuple[Tensor, Convolution]:
+    def open_convolution(self, x: Tensor, base: Tensor, weight: Tensor, block_size: int) -> tuple[Tensor, Convolution]:
         """Applies the first stage of `base` [2, taps, hidden] to `x`, and returns the second for `add_norm`."""
-        first, second = projection(x).unflatten(1, (2, base.shape[1], -1)).unbind(1)
+        first, second = F.linear(x, weight).unflatten(1, (2, base.shape[1], -1)).unbind(1)
         return convolve(x, Convolution(base[0], first, block_size)), Convolution(base[1], second, block_size)
 
     def rotary(self, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Any:
@@ -164,31 +185,23 @@ class Ops:
             write_rows(group.kv, rows, *parts, dim=1)
 
     def begin_step(
-        self,
-        slots: Tensor,
-        row_starts: Tensor,
-        keep: Tensor,
-        anchors: Tensor,
-        stored: Tensor,
-        starts: Tensor | None,
-        max_length: int,
-        block_size: int,
-        mask_token_id: int,
-        embed: Tensor | Callable[[Tensor], Tensor],
+        self, requests: Requests, stored: Tensor, shape: BlockShape, embed: Tensor | Callable[[Tensor], Tensor]
     ) -> StepRows:
         """Advances `stored` [slots + 1], each slot's context length, and lays out the blocks.
 
-        `starts` [batch] replaces the stored lengths. The last slot is scratch, and keeps nothing.
+        `requests.starts` replaces the stored lengths. The last slot is scratch, and keeps nothing.
         """
+        slots, row_starts, keep, anchors, starts, budget = requests
         live = slots < len(stored) - 1
-        before = (stored[slots] if starts is None else starts.long().clamp(max=max_length)) * live
-        kept = torch.minimum(keep, max_length - before) * live
+        before = (stored[slots] if starts is None else starts.long().clamp(max=shape.max_length)) * live
+        kept = torch.minimum(keep, shape.max_length - before) * live
         lengths = before + kept
         stored[slots] = lengths
-        columns = torch.arange(block_size, device=slots.device)
-        ids = torch.where((columns == 0) & live[:, None], anchors[:, None], mask_token_id)
+        drafts = torch.full_like(lengths, shape.drafts) if budget is None else budget.long().clamp(max=shape.drafts)
+        columns = torch.arange(shape.size, device=slots.device)
+        ids = torch.where((columns == 0) & live[:, None], anchors[:, None], shape.mask_token_id)
         embeddings = F.embedding(ids, embed) if isinstance(embed, Tensor) else embed(ids)
-        return StepRows(row_starts[: len(slots)], kept, lengths, lengths[:, None] + columns, embeddings)
+        return StepRows(row_starts[: len(slots)], kept, lengths, drafts, lengths[:, None] + columns, embeddings)
 
     def top_candidates(self, logits: Tensor, count: int) -> Candidates:
         """The `count` best of `logits` [batch, drafts, vocab]."""
@@ -196,14 +209,14 @@ class Ops:
         return Candidates(ids, logits.gather(-1, ids).float())
 
     def rescored_candidates(
-        self, hidden: Tensor, first: int, drafts: int, cheap: Projection, exact: Tensor, shortlist: int, count: int
+        self, hidden: Tensor, slots: range, cheap: Projection, exact: Tensor, shortlist: int, count: int
     ) -> Candidates:
         """Shortlists tokens by the `cheap` head, and returns the `count` best by the `exact` weights [vocab, width].
 
-        It does so for slots `first` to `first + drafts` of `hidden` [batch, block, width].
+        It does so for these `slots` of `hidden` [batch, block, width].
         """
-        hidden = hidden[:, first : first + drafts]
-        ids = top_columns(cheap(hidden.flatten(0, 1)), shortlist).view(len(hidden), drafts, -1)
+        hidden = hidden[:, slots.start : slots.stop]
+        ids = top_columns(cheap(hidden.flatten(0, 1)), shortlist).view(len(hidden), len(slots), -1)
         scores, order = (exact[ids].float() @ hidden[..., None].float())[..., 0].topk(count)
         return Candidates(ids.gather(2, order), scores)
 
@@ -212,15 +225,19 @@ class Ops:
         ids: Tensor,
         scores: Tensor,
         gates: Tensor,
+        first: int,
         anchors: Tensor,
-        predecessors: Tensor,
-        successors: Tensor,
+        codebooks: tuple[Tensor, Tensor],
         sampling: DraftSampling | None,
     ) -> Selection:
         """DFlash2's left-to-right walk through the candidates `ids` [batch, drafts, count].
 
         A candidate gains sum(predecessors[previous pick] * gates[slot] * successors[candidate]) over its logit.
+        `gates` comes from `project`, with a row for every slot of every block; the drafts start at slot `first`.
         """
+        predecessors, successors = codebooks
+        gates = gates.unflatten(0, (len(ids), -1)).narrow(1, first, ids.shape[1])
+        anchors = anchors.clamp(0, len(predecessors) - 1)  # A padding request's may be anything.
         parents = torch.cat([anchors[:, None, None].expand(-1, 1, ids.shape[2]), ids[:, :-1]], 1)
         edges = (predecessors[parents].float() * gates[:, :, None].float()) @ successors[ids].float().mT
         edges += scores[:, :, None]

@@ -30,6 +30,24 @@ class Convolution(NamedTuple):
     block_size: int
 
 
+class Requests(NamedTuple):
+    """The fields of `StepInput` that place a step's rows."""
+
+    slots: Tensor
+    row_starts: Tensor
+    keep: Tensor
+    anchors: Tensor
+    starts: Tensor | None
+    budget: Tensor | None
+
+
+class BlockShape(NamedTuple):
+    max_length: int
+    drafts: int
+    mask_token_id: int
+    size: int
+
+
 class StepRows(NamedTuple):
     """Where a step's rows belong."""
 
@@ -39,6 +57,8 @@ class StepRows(NamedTuple):
     """[batch]: how many of its rows become context."""
     lengths: Tensor
     """[batch]: its context rows once they have. This is also the anchor's position."""
+    drafts: Tensor
+    """[batch]: how many of its drafts the host will verify."""
     positions: Tensor
     """[batch, block]"""
     embeddings: Tensor

@@ -1,11 +1,13 @@
 """The step layer: a drafter that owns its K/V, by slot."""
 
+from dataclasses import replace
+
 import torch
 
 from dflash_engine.cache.pages import PageAllocator
 from dflash_engine.checks import check_int
 from dflash_engine.errors import UsageError
-from dflash_engine.runtime.captured import CapturedStep
+from dflash_engine.runtime.captured import CapturedStep, StepBuffers
 from dflash_engine.runtime.contract import Capacity, StepInput, StepOutput
 from dflash_engine.runtime.graphs import Graphs
 from dflash_engine.runtime.step import DraftStep
@@ -31,6 +33,19 @@ class Drafter:
     @property
     def used_pages(self) -> int:
         return self._pages.used_pages
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Compiles the kernels that a step of any size needs. It changes no request's state."""
+        if classes := self.model.ops.row_classes:
+            buffers = StepBuffers(self._step, self.capacity.host_pages)
+            for rows in classes:
+                features = buffers.features.new_zeros((rows, self.config.feature_size))
+                batch = min(max(rows // self.config.block_size, 1), self.capacity.max_requests)
+                for sampled in {False, self._step.sample_drafts}:
+                    inputs = replace(buffers.inputs(batch, sampled), features=features)
+                    for variant in (inputs, replace(inputs, budget=None)):
+                        self._step(variant, self.capacity.page_size)
 
     @torch.inference_mode()
     def capture(self, graphs: Graphs[StepOutput] | None = None) -> None:

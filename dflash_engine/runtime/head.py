@@ -20,15 +20,15 @@ class Head:
         if precision is not None and target.head_weight is not None:
             self._cheap = ops.pack(linear_of(target.head_weight[: target.vocab_size].to(dtype)), precision)
 
-    def __call__(self, hidden: Tensor, first: int, drafts: int, count: int | None) -> Candidates:
-        """The `count` best tokens, or all if None, for slots `first` to `first + drafts` of `hidden` [batch, block, _]."""
+    def __call__(self, hidden: Tensor, slots: range, count: int | None) -> Candidates:
+        """The `count` best tokens, or all if None, for these `slots` of `hidden` [batch, block, _]."""
         target, ops = self._target, self._ops
         if count is not None:
             count = min(count, target.vocab_size)
             if self._cheap is not None and target.head_weight is not None:
                 shortlist = min(max(_SHORTLIST, 2 * count), target.vocab_size)
-                return ops.rescored_candidates(hidden, first, drafts, self._cheap, target.head_weight, shortlist, count)
-        rows = hidden[:, first : first + drafts].flatten(0, 1)
+                return ops.rescored_candidates(hidden, slots, self._cheap, target.head_weight, shortlist, count)
+        rows = hidden[:, slots.start : slots.stop].flatten(0, 1)
         # A host may pad its head with columns that are no tokens.
-        logits = target.head(rows.to(target.dtype))[:, : target.vocab_size].unflatten(0, (len(hidden), drafts))
+        logits = target.head(rows.to(target.dtype))[:, : target.vocab_size].unflatten(0, (len(hidden), len(slots)))
         return Candidates(None, logits.float()) if count is None else ops.top_candidates(logits, count)

@@ -60,7 +60,7 @@ def pool_bytes(
 ) -> int:
     """What `load_drafter` will allocate for K/V and page tables beside a target of this dtype on this device."""
     speculation, dtype = Speculation.resolve(speculation), drafter_dtype(dtype)
-    recipe = choose_recipe(speculation, config, dtype, device)
+    recipe = choose_recipe(speculation, dtype, device)
     return _pool_shape(_windowed(config, speculation), capacity, recipe.kv or dtype).nbytes
 
 
@@ -102,8 +102,9 @@ def load_drafter(
     config = source.config if isinstance(source, DraftModel) else read_config(source, overrides)
     check_target(config, target.hidden_size, target.vocab_size, target.num_layers)
     config = _windowed(config, speculation)
-    recipe = choose_recipe(speculation, config, dtype, device)
+    recipe = choose_recipe(speculation, dtype, device)
     log.info("drafter: %s, block of %d, %s", config.family, config.block_size, recipe)
+    ops = ops or ops_for(device, dtype, recipe.layers)
     workload = Workload(
         specs=attention_specs(config),
         device=device,
@@ -113,12 +114,13 @@ def load_drafter(
         max_requests=capacity.max_requests,
         max_length=capacity.max_length,
         block_size=config.block_size,
+        out_dtype=ops.operand,
     )
     backend_name, backend = choose_backend(attention_backend, workload, "drafter")
 
     model = source.to(device, dtype) if isinstance(source, DraftModel) else load_model(source, config, dtype, device)
     model.config = config
-    model.freeze(ops or ops_for(device, dtype), recipe.layers)
+    model.freeze(ops, recipe.layers)
     draft_tokens = min(speculation.draft_tokens or config.draft_tokens, config.draft_tokens)
     if draft_tokens < (speculation.draft_tokens or 0):
         log.warning(
@@ -131,6 +133,7 @@ def load_drafter(
     )
     step = DraftStep(model, target, head, pool, backend, draft_tokens, sample_drafts, confidence)
     drafter = Drafter(step, capacity, backend_name)
+    drafter.warm_up()
     if cuda_graphs and device.type == "cuda":
         if backend.pays_for_bound:
             log.warning(

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from dflash_engine.config import DrafterConfig
+from dflash_engine.errors import UsageError
+from dflash_engine.ops.quantize import FP8
+from dflash_engine.ops.select import has_triton, native_isa
 from dflash_engine.settings import Precision, Speculation
 
 
@@ -16,5 +18,21 @@ class Recipe(NamedTuple):
     kv: torch.dtype | None = None
 
 
-def choose_recipe(speculation: Speculation, config: DrafterConfig, dtype: torch.dtype, device: torch.device) -> Recipe:
-    return Recipe()
+_RECIPES = {
+    None: Recipe(),
+    "int8": Recipe("int8", "int8"),
+    "fp8": Recipe("fp8", "int4", FP8),
+    "int4": Recipe("int4", "int4", FP8),
+}
+
+
+def choose_recipe(speculation: Speculation, dtype: torch.dtype, device: torch.device) -> Recipe:
+    """ "auto" never takes 4-bit layers: what they cost a large drafter's acceptance is not known."""
+    lacks_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+    if speculation.quantize == "auto":
+        if has_triton(device):
+            return _RECIPES["int8" if lacks_fp8 else "fp8"]
+        return Recipe(head="int4") if native_isa(device, dtype) else Recipe()
+    if lacks_fp8 and speculation.quantize in ("fp8", "int4"):
+        raise UsageError(f"quantize={speculation.quantize!r} needs fp8 tensor cores, which this GPU lacks: use 'int8'")
+    return _RECIPES[speculation.quantize]

@@ -8,7 +8,7 @@ from dflash_engine.attention.paged import PagedPass
 from dflash_engine.cache.pool import KVPool, PageGroup
 from dflash_engine.models.drafter import DraftModel, attention_specs
 from dflash_engine.models.layers import paged_mixer
-from dflash_engine.ops.types import Candidates, DraftSampling, StepRows
+from dflash_engine.ops.types import BlockShape, Candidates, DraftSampling, Requests, StepRows
 from dflash_engine.runtime.contract import Proposal, StepInput, StepOutput, Target
 from dflash_engine.runtime.head import Head
 
@@ -37,18 +37,19 @@ class DraftStep:
         self.stored = torch.zeros(slots + 1, dtype=torch.long, device=target.device)
         """Each slot's context length. The drafter counts positions itself, so a host's may start anywhere or repeat."""
         self._requests = torch.arange(slots, device=target.device)
-        self._all_drafts = torch.full((slots,), draft_tokens, device=target.device)
+        self._shape = BlockShape(
+            pool.shape.max_length, draft_tokens, model.config.mask_token_id, model.config.block_size
+        )
+        self._slots = range(model.first_draft_slot, model.first_draft_slot + draft_tokens)
         self._offsets = torch.arange(1, draft_tokens + 1, device=target.device)
 
     def ingest(self, inputs: StepInput) -> StepRows:
         """Stores the context K/V of the kept rows."""
         model, config, ops = self.model, self.model.config, self.model.ops
-        rows = ops.begin_step(
-            *(inputs.slots, inputs.row_starts, inputs.keep, inputs.anchors, self.stored, inputs.starts),
-            *(self.pool.shape.max_length, config.block_size, config.mask_token_id, self._embed),
-        )
+        requests = Requests(inputs.slots, inputs.row_starts, inputs.keep, inputs.anchors, inputs.starts, inputs.budget)
+        rows = ops.begin_step(requests, self.stored, self._shape, self._embed)
         if len(inputs.features):
-            kv = model.project_kv(model.project(inputs.features.to(self._dtype)))
+            kv = model.project_kv(model.project(inputs.features.to(self._dtype), operand=True))
             targets = [(group, self._tables(inputs, group)) for group in self.pool.groups]
             rotation = model.frequencies, model.rotary_scale
             ops.store_context(kv, model.k_norms, config.rms_norm_eps, *rotation, rows, targets, self._owners(inputs))
@@ -64,13 +65,12 @@ class DraftStep:
         count: int | None = model.candidates
         if count == 1 and (sampling or self._confidence):
             count = None if sampling else _CONFIDENCE_CANDIDATES
-        ids, logits = self._head(hidden, model.first_draft_slot, self.draft_tokens, count)
+        ids, logits = self._head(hidden, self._slots, count)
         tokens, scores = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
 
-        lengths = self._all_drafts[: len(tokens)]
         return StepOutput(
             tokens=tokens,
-            lengths=lengths if inputs.budget is None else torch.minimum(lengths, inputs.budget),
+            lengths=rows.drafts,
             proposal=sampling and Proposal(ids, sampling.scale(scores).softmax(-1)),
             confidence=scores.softmax(-1).amax(-1).nan_to_num() if self._confidence else None,
         )

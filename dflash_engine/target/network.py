@@ -48,11 +48,9 @@ class TransformersNetwork:
         self._model, self._taps = model, tuple(taps)
         self._config = model.config.get_text_config()
         self._tapped: dict[int, Tensor] = {}
-        if model._is_stateful or not model.is_backend_compatible():
-            reason = (
-                "keeps a recurrent state" if model._is_stateful else "does not use transformers' attention interface"
-            )
-            raise self._refusal(f"it {reason}")
+        # A state outside attention that the config does not declare fails `check`.
+        if not model.is_backend_compatible():
+            raise self._refusal("it does not use transformers' attention interface")
         self.probe_tokens = list(range(1, _PROBE_TOKENS + 1))
         ids = torch.tensor([self.probe_tokens], device=model.device)
         model.set_attn_implementation("eager")

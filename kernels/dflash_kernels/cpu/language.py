@@ -28,9 +28,12 @@ _ELEMENTS = {
 type Operand = Value | int | float
 
 
-class BFloat(ir.Type):
+class _BFloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
+
+
+BF16 = _BFloat()
 
 
 def vector(element: Any, lanes: int = LANES) -> Any:
@@ -110,6 +113,19 @@ def call(name: str, result: Any, *arguments: Any) -> Value:
 
 def where(condition: Value, yes: Value, no: Operand) -> Value:
     return Value(BUILDER.get().select(condition.raw, *yes.broadcast(max(yes.lanes, condition.lanes)).pair(no)))
+
+
+def look_up(table: Sequence[int], index: Value, isa: str) -> Value:
+    """For each int32 lane of `index`, the one of 16 entries that its low four bits name."""
+    if isa != "avx2":
+        return call("llvm.x86.avx512.permvar.si.512", vector(I32), vector(I32)(list(table)), index)
+
+    def among_eight(entries: Sequence[int]) -> Value:
+        lanes = (index.shuffle(range(at, at + 8)) for at in (0, 8))
+        low, high = (call("llvm.x86.avx2.permd", vector(I32, 8), vector(I32, 8)(list(entries)), x) for x in lanes)
+        return low.shuffle(range(LANES), high)
+
+    return where((index & 8) > 0, among_eight(table[8:]), among_eight(table[:8]))
 
 
 def minimum(a: Value, b: Operand) -> Value:

@@ -15,6 +15,8 @@ from dflash_kernels.cpu import language as L
 from dflash_kernels.cpu.jit import Kernel, share
 from dflash_kernels.cpu.language import F16, F32, I8, I32, I64, LANES, VOID, Pointer, Value, Variable, loop, when
 
+from dflash_kernels.formats import INT4_GROUP, INT4_LEVELS
+
 PANEL = 2 * LANES
 MAX_INPUTS = 32768
 """A quantised panel is widened on a thread's stack."""
@@ -73,7 +75,7 @@ def _multiply_add(total: Value, x: Value, weights: Value, isa: str) -> Value:
     if x.is_real:
         return total + x * weights
     if isa == "avx512_bf16":
-        operands = (L.BUILDER.get().bitcast(v.broadcast().raw, L.vector(L.BFloat(), 32)) for v in (x, weights))
+        operands = (L.BUILDER.get().bitcast(v.broadcast().raw, L.vector(L.BF16, 32)) for v in (x, weights))
         return L.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total, *operands)
     for a, b in zip(_unpair(x.broadcast()), _unpair(weights), strict=True):
         total = total + a * b
@@ -100,45 +102,47 @@ def _vector_block(
         (sums + index * LANES).store(total.value)
 
 
-def _decode(source: Pointer, precision: str) -> list[Value]:
-    """Two neighbouring inputs of 16 outputs, before their scale."""
+def _decode(source: Pointer, shift: Value, precision: str, isa: str) -> list[Value]:
+    """Two neighbouring inputs of 16 outputs, before their scale: float32 bits, of which the low 16 are zero."""
     if precision == "int4":
-        packed = source.load().convert("sext", I32)
-        return [half.convert("sitofp", F32) for half in (packed << 28 >> 28, packed >> 4)]
+        packed = source.load().convert("zext", I32)
+        # An e4m3 number's bits, moved to their place in a float32 and given its larger bias.
+        levels = [((level + 120 * 8) << 20) - sign for sign in (0, 2**31) for level in INT4_LEVELS]
+        return [L.look_up(levels, index, isa) + shift for index in (packed, packed >> 4)]
     packed = source.view(torch.int16).load()
     if precision == "int8":
         packed = packed.convert("sext", I32)
-        return [half.convert("sitofp", F32) for half in (packed << 24 >> 24, packed >> 8)]
-    # An e4m3 byte, shifted into a float16, is its value over 256.
-    halves = ((half >> 1) & -0x4080 for half in (packed << 8, packed))
-    return [half.convert("bitcast", F16).convert("fpext", F32) * 256.0 for half in halves]
+        values = [half.convert("sitofp", F32) for half in (packed << 24 >> 24, packed >> 8)]
+    else:
+        # An e4m3 byte, shifted into a float16, is its value over 256.
+        halves = ((half >> 1) & -0x4080 for half in (packed << 8, packed))
+        values = [half.convert("bitcast", F16).convert("fpext", F32) * 256.0 for half in halves]
+    return [value.convert("bitcast", I32) for value in values]
 
 
-def _widen(source: Pointer, scales: Pointer, inputs: Value, group: Value, out: Pointer, precision: str) -> None:
-    """Writes one quantised panel as a plain one."""
-    width = LANES if precision == "int4" else 2 * LANES
-    for index in loop(0, inputs // group):
-        factors = [(scales + index * PANEL + half * LANES).load() for half in (0, 1)]
-        for pair in loop(index * group // 2, (index + 1) * group // 2):
+def _widen(source: Pointer, shifts: Pointer, inputs: Value, out: Pointer, precision: str, isa: str) -> None:
+    """Writes one quantised panel as a plain one. Every value is exact in bfloat16."""
+    width, words = LANES if precision == "int4" else 2 * LANES, out.view(torch.int32)
+    for first in loop(0, inputs, INT4_GROUP):
+        here = shifts + (first // INT4_GROUP * PANEL if precision == "int4" else 0)
+        offsets = [(here + half * LANES).load().convert("zext", I32) << 20 for half in (0, 1)]
+        for pair in loop(first // 2, L.minimum(first + INT4_GROUP, inputs) // 2):
             (source + (pair * 2 * width + _AHEAD)).prefetch()
-            for half, factor in enumerate(factors):
-                low, high = (v * factor for v in _decode(source + (pair * 2 + half) * width, precision))
+            for half, shift in enumerate(offsets):
+                low, high = _decode(source + (pair * 2 + half) * width, shift, precision, isa)
                 if out.dtype == torch.bfloat16:
-                    # Halves round up here, which costs fewer instructions than ties to even.
-                    low, high = (v.convert("bitcast", I32) + 0x8000 for v in (low, high))
-                    lanes = (high & -0x10000) | ((low >> 16) & 0xFFFF)
-                    (out.view(torch.int32) + (pair * 2 + half) * LANES).store(lanes)
+                    (words + (pair * 2 + half) * LANES).store(high | ((low >> 16) & 0xFFFF))
                 else:
-                    (out + (pair * 4 + half) * LANES).store(low)
-                    (out + (pair * 4 + half + 2) * LANES).store(high)
+                    (words + (pair * 4 + half) * LANES).store(low)
+                    (words + (pair * 4 + half + 2) * LANES).store(high)
 
 
 def _matmul(
     part: Value, parts: Value, x_at: Value, out_at: Value, rows: Value,
-    weights_at: Value, scales_at: Value, bias_at: Value, inputs: Value, count: Value, group: Value,
+    weights_at: Value, scales_at: Value, bias_at: Value, shifts_at: Value, inputs: Value, count: Value,
     *, dtype: torch.dtype, isa: str, precision: str | None, gated: bool,
 ) -> None:  # fmt: skip
-    x, out, bias = Pointer.at(x_at, dtype), Pointer.at(out_at, dtype), Pointer.at(bias_at, torch.float32)
+    x, out = Pointer.at(x_at, dtype), Pointer.at(out_at, dtype)
     amx = isa == "amx" and dtype == torch.bfloat16
     tall, short = (16, 16) if amx else (2, 1) if isa == "avx2" else (8, 2)
     sums, shaped = L.scratch(torch.float32, tall * PANEL), Variable(L.constant(0))
@@ -146,9 +150,10 @@ def _matmul(
         weights = Pointer.at(weights_at, dtype) + panel * inputs * PANEL
         if precision is not None:
             source = Pointer.at(weights_at, torch.int8) + panel * inputs * (PANEL // (2 if precision == "int4" else 1))
-            scales = Pointer.at(scales_at, torch.float32) + panel * (inputs // group) * PANEL
+            shifts = Pointer.at(shifts_at, torch.int8) + panel * ((inputs + INT4_GROUP - 1) // INT4_GROUP) * PANEL
             weights = L.scratch(dtype, MAX_INPUTS * PANEL)
-            _widen(source, scales, inputs, group, weights, precision)
+            _widen(source, shifts, inputs, weights, precision, isa)
+        scales, bias = (Pointer.at(at, torch.float32) + panel * PANEL for at in (scales_at, bias_at))
         for first in loop(0, rows, tall):
             block, height = x + first * inputs, L.minimum(rows - first, tall)
             if amx:
@@ -163,7 +168,7 @@ def _matmul(
                     _vector_block(block, weights, inputs, sums, height, short, isa)
             for row in loop(0, height):
                 left, right = (
-                    (sums + row * PANEL + at).load() + (bias + panel * PANEL + at).load() for at in (0, LANES)
+                    (sums + row * PANEL + at).load() * (scales + at).load() + (bias + at).load() for at in (0, LANES)
                 )
                 results = [left / (1.0 + L.exp(0.0 - left)) * right] if gated else [left, right]
                 for index, result in enumerate(results):
@@ -174,5 +179,5 @@ def _matmul(
 
 @cache
 def matmul_kernel(isa: str, dtype: torch.dtype, precision: Any, gated: bool) -> Kernel:
-    """Call it with (threads, x, out, rows, weights, scales, bias, inputs, panels, group size)."""
+    """Call it with (threads, x, out, rows, weights, scales, bias, shifts, inputs, panels)."""
     return Kernel(_matmul, isa, dtype=dtype, isa=isa, precision=precision, gated=gated)
