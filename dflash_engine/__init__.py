@@ -15,6 +15,7 @@ _MODULES = {
     "errors": ("BackendError", "CheckpointError", "UsageError"),
     "models.drafter": ("DraftModel",),
     "models.families": ("build_model", "register_draft_model"),
+    "prompts": ("read_prompts",),
     "runtime.contract": ("Capacity", "Proposal", "StepInput", "StepOutput", "Target"),
     "runtime.drafter": ("Drafter",),
     "runtime.load": ("load_drafter", "pool_bytes"),

@@ -1,5 +1,6 @@
 """`LLM`: a target, a drafter and continuous batching in one object."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
@@ -134,7 +135,8 @@ class LLM:
                 unfinished -= update.result is not None
                 yield update
         finally:
-            scheduler.remove(requests)
+            if not sys.is_finalizing():
+                scheduler.remove(requests)
 
     def encode_chats(
         self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None

@@ -1,5 +1,6 @@
 """What the built-in host returns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,3 +44,9 @@ class Timings:
     verify: float = 0.0
     other: float = 0.0
     rounds: int = 0
+
+
+def acceptance_length(results: Iterable[Result]) -> float:
+    """Tokens returned from a verify pass, with all passes pooled."""
+    lengths = [length for result in results for length in result.accept_lengths]
+    return sum(lengths) / len(lengths) if lengths else 1.0

@@ -15,7 +15,8 @@ from dflash_engine.config import Mask
 from dflash_engine.errors import CheckpointError, first_line
 from dflash_engine.ops.plain import write_rows
 
-_IMPLEMENTATION = "dflash_engine"
+_IMPLEMENTATION = "block_drafter"
+"""transformers takes any name that holds "flash" for a kernel to download."""
 _PROBE_TOKENS = 6
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 

@@ -1,0 +1,3 @@
+from dflash_engine.cli.main import main
+
+raise SystemExit(main())

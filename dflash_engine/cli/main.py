@@ -1,0 +1,17 @@
+"""The `dflash-engine` command."""
+
+from collections.abc import Sequence
+
+from dflash_engine.cli import generate
+from dflash_engine.cli.options import Parser, run_command
+
+_COMMANDS = {"generate": generate}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="dflash-engine", description="Speculative decoding with block-diffusion drafters.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_options(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    options = parser.parse_args(arguments)
+    return run_command(parser.prog, _COMMANDS[options.command].run, options)
