@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional as F
 
 from dflash_engine import DrafterConfig, DraftModel, Target, build_model
 
@@ -56,16 +55,7 @@ def random_model(config: DrafterConfig, device: torch.device) -> DraftModel:
 def random_target(config: DrafterConfig, device: torch.device) -> Target:
     shape = 2, config.vocab_size, config.hidden_size
     embed, head = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
-    return Target(
-        embed=embed,
-        head=lambda hidden: F.linear(hidden, head),
-        head_weight=head,
-        hidden_size=config.hidden_size,
-        vocab_size=config.vocab_size,
-        num_layers=max(config.target_layer_ids) + 1,
-        dtype=torch.bfloat16,
-        device=device,
-    )
+    return Target.from_weights(embed, head, max(config.target_layer_ids) + 1)
 
 
 class Ceilings(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dflash_engine.attention.base import Attend, AttentionSpec, Layout, Workload
 from dflash_engine.attention.torch_backend import TorchBackend
-from dflash_kernels.cpu.attention import attention_kernel
+from dflash_kernels.cpu.attention import attention_kernel, shares
 from dflash_kernels.cpu.language import LANES
 
 
@@ -18,6 +18,7 @@ class NativeCausalBackend(TorchBackend):
 
     def __init__(self, workload: Workload, isa: str) -> None:
         super().__init__(workload)
+        self.pays_for_bound = not all(map(_fits, workload.specs))
         self._kernels = {
             spec: attention_kernel(isa, workload.dtype, spec.head_dim) for spec in workload.specs if _fits(spec)
         }
@@ -25,7 +26,8 @@ class NativeCausalBackend(TorchBackend):
     def plan(self, spec: AttentionSpec, layout: Layout) -> Attend:
         if (kernel := self._kernels.get(spec)) is None:
             return super().plan(spec, layout)
-        threads, (batch, block) = torch.get_num_threads(), layout.block_rows.shape
+        batch, block = layout.block_rows.shape
+        parts = shares(batch, spec.kv_heads, block * spec.heads // spec.kv_heads, torch.get_num_threads())
         arguments = (
             *(layout.tables.data_ptr(), layout.tables.stride(0), layout.owners.data_ptr(), layout.lengths.data_ptr()),
             *(batch, block, spec.kv_heads, spec.heads // spec.kv_heads, layout.page_size.bit_length() - 1),
@@ -37,7 +39,7 @@ class NativeCausalBackend(TorchBackend):
             out, (request_stride, row_stride, _, _) = q.new_empty(q.shape), q.stride()
             # PyTorch gives a dimension of size one any stride it likes.
             kernel(
-                threads,
+                parts,
                 q.data_ptr(),
                 row_stride if block > 1 else request_stride,
                 pool.data_ptr(),

@@ -3,8 +3,10 @@
 import logging
 from importlib import import_module
 
+import torch
+
 from dflash_engine.attention.base import BACKENDS, AttentionBackend, BackendFactory, Workload
-from dflash_engine.attention.selfcheck import check_backend
+from dflash_engine.attention.selfcheck import check_backend, time_backend
 from dflash_engine.attention.torch_backend import TorchBackend
 from dflash_engine.errors import BackendError, first_line
 
@@ -19,7 +21,21 @@ def _lazy(module: str, name: str) -> BackendFactory:
 BACKENDS.add("TORCH", TorchBackend)
 BACKENDS.add("TRITON", _lazy("triton_backend", "TritonBackend"))
 
-_FASTEST_FIRST = ("TRITON",)
+BACKENDS.add("VANILLA", _lazy("vanilla_backend", "VanillaBackend"))
+BACKENDS.add("TRTLLM", _lazy("trtllm_backend", "TrtllmBackend"))
+BACKENDS.add("TRTLLM_CONTEXT", _lazy("trtllm_backend", "TrtllmContextBackend"))
+BACKENDS.add("FA4", _lazy("fa4_backend", "Fa4Backend"))
+
+
+def _contenders(workload: Workload, role: str) -> tuple[str, ...]:
+    """The backends that may be the fastest here.
+
+    Before Blackwell, no library both reads small pages and splits a block's keys. A target's blocks vary in length.
+    """
+    if workload.device.type != "cuda":
+        return ()
+    blackwell = torch.cuda.get_device_capability(workload.device)[0] == 10
+    return ("TRITON", "TRTLLM", "FA4") if blackwell and role == "drafter" else ("TRITON",)
 
 
 def backend_name(name: str) -> str:
@@ -27,11 +43,16 @@ def backend_name(name: str) -> str:
     return "AUTO" if str(name).upper() == "AUTO" else BACKENDS.find(name)[0]
 
 
+def _worth_checking(workload: Workload) -> bool:
+    """In Triton's interpreter the check would take minutes."""
+    return workload.device.type == "cuda"
+
+
 def _start(name: str, workload: Workload) -> AttentionBackend:
     factory = BACKENDS.find(name)[1]
     try:
         backend = factory(workload)
-        if name != "TORCH" and workload.device.type == "cuda":
+        if name != "TORCH" and _worth_checking(workload):
             check_backend(factory, workload)
     except Exception as error:  # Libraries fail in their own ways: at import, in a compiler, at a download.
         raise BackendError(f"the attention backend {name} cannot run: {first_line(error)}") from error
@@ -52,16 +73,20 @@ def choose_backend(name: str, workload: Workload, role: str) -> tuple[str, Atten
 
 
 def _fastest(workload: Workload, role: str) -> tuple[str, AttentionBackend]:
-    if workload.device.type != "cuda":
-        log.info("AUTO chose TORCH for the %s: the others need CUDA", role)
-        return "TORCH", TorchBackend(workload)
-    for name in _FASTEST_FIRST:
+    contenders, running = _contenders(workload, role), {}
+    for name in contenders:
         try:
-            backend = _start(name, workload)
+            running[name] = _start(name, workload)
         except BackendError as error:
-            log.warning("AUTO falls back for the %s: %s", role, error)
-        else:
-            log.info("AUTO chose %s for the %s: the fastest that runs here, and it passed its check", name, role)
-            return name, backend
-    log.warning("AUTO chose TORCH for the %s: no faster backend can run it", role)
-    return "TORCH", TorchBackend(workload)
+            log.warning("AUTO passes over a backend for the %s: %s", role, error)
+    if not running:
+        reason = "no faster backend can run it" if contenders else "the others need CUDA"
+        log.log(logging.WARNING if contenders else logging.INFO, "AUTO chose TORCH for the %s: %s", role, reason)
+        return "TORCH", TorchBackend(workload)
+    name, reason = next(iter(running)), "no other that runs here can be faster"
+    if len(running) > 1:
+        seconds = {name: time_backend(BACKENDS.find(name)[1], workload) for name in running}
+        name = min(seconds, key=seconds.__getitem__)
+        reason = ", ".join(f"{each} took {1e6 * time:.0f} us" for each, time in seconds.items())
+    log.info("AUTO chose %s for the %s: it passed its check, and %s", name, role, reason)
+    return name, running[name]

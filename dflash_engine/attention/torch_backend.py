@@ -12,7 +12,7 @@ from dflash_engine.cache.pool import pool_rows
 
 
 class TorchBackend:
-    pays_for_bound = True
+    pays_for_bound: bool = True
 
     def __init__(self, workload: Workload) -> None:
         self._dtype = workload.dtype

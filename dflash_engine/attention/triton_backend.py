@@ -14,7 +14,7 @@ _MAX_HEAD_DIM = 512
 
 
 class TritonBackend:
-    pays_for_bound = False
+    pays_for_bound: bool = False
 
     def __init__(self, workload: Workload) -> None:
         if not (has_triton(workload.device) or INTERPRETED.value):

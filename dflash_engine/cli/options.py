@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from dflash_engine.checkpoints.known import DEFAULT_TARGET
 from dflash_engine.errors import UsageError, first_line
-from dflash_engine.settings import DTYPES, QUANTIZE, SamplingParams, Speculation
+from dflash_engine.settings import BACKENDS, DTYPES, QUANTIZE, SamplingParams, Speculation
 
 if TYPE_CHECKING:
     from dflash_engine.engine.llm import LLM
@@ -47,20 +47,34 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from error
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("models").add_argument
-    add("--target", default=DEFAULT_TARGET, help="a hub id or a folder (default: %(default)s)")
-    add("--drafter", default="auto", help="a hub id, a folder, auto (the default) or none")
-    add("--override", action="append", type=_assignment, default=[], metavar="KEY=VALUE", help="a drafter config field")
+def add_drafter_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("drafter").add_argument
+    add("--override", action="append", type=_assignment, default=[], metavar="KEY=VALUE", help="a config field")
     add("--dtype", choices=DTYPES, default="auto")
     add("--device", default="auto")
-    add("--attention-backend", default="AUTO", metavar="NAME", help="AUTO, TORCH, TRITON, VANILLA, TRTLLM or FA4")
+    add("--attention-backend", default="AUTO", metavar="NAME", help=", ".join(BACKENDS))
     add("--speculation", choices=("auto", "published"), default="auto")
     add("--draft-tokens", type=int, metavar="N", help="drafts a round")
     add("--window", type=int, metavar="N", help="context rows that the drafter attends to")
     add("--quantize", choices=[str(choice).lower() for choice in QUANTIZE], help="the drafter's precision")
-    add("--max-model-len", type=int, metavar="N", help="the most tokens of a prompt and its answer")
     add("--verbose", action="store_true", help="log what was chosen, and why")
+
+
+def speculation_of(options: argparse.Namespace) -> Speculation:
+    given = {
+        name: value for name in ("draft_tokens", "window", "quantize") if (value := vars(options)[name]) is not None
+    }
+    if options.quantize == "none":
+        given["quantize"] = None
+    return replace(Speculation.resolve(options.speculation), **given)
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models").add_argument
+    add("--target", default=DEFAULT_TARGET, help="a hub id or a folder (default: %(default)s)")
+    add("--drafter", default="auto", help="a hub id, a folder, auto (the default) or none")
+    add("--max-model-len", type=int, metavar="N", help="the most tokens of a prompt and its answer")
+    add_drafter_options(parser)
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=int, default=256, metavar="N")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
@@ -91,14 +105,9 @@ def load_llm(options: argparse.Namespace, **changes: Any) -> "LLM":
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    given = {
-        name: value for name in ("draft_tokens", "window", "quantize") if (value := vars(options)[name]) is not None
-    }
-    if options.quantize == "none":
-        given["quantize"] = None
     arguments = {
         "drafter": None if options.drafter.lower() == "none" else options.drafter,
-        "speculation": replace(Speculation.resolve(options.speculation), **given),
+        "speculation": speculation_of(options),
         "drafter_overrides": dict(options.override),
         **{name: vars(options)[name] for name in ("dtype", "device", "attention_backend", "max_model_len")},
     }

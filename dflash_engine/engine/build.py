@@ -11,7 +11,6 @@ from dflash_engine.config import DrafterConfig
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.engine.scheduler import Scheduler
 from dflash_engine.runtime.contract import Capacity
-from dflash_engine.runtime.graphs import Graphs
 from dflash_engine.runtime.load import load_drafter
 from dflash_engine.settings import Speculation
 from dflash_engine.target.runner import TargetRunner
@@ -75,8 +74,7 @@ def build_engine(
         )
     drafts = drafter.draft_tokens if drafter else 0
     runner.allocate(capacity, drafts + 1)
-    if runner.can_capture:
-        runner.capture([drafts + 1], Graphs(runner.device))
+    runner.capture([drafts + 1] if runner.device.type == "cuda" else range(1, drafts + 2))
     scheduler = Scheduler(runner.pages, drafter, capacity.max_requests, prefill_rows)
     return Engine(runner, drafter, scheduler, _draft_policy(drafts, speculation, runner.device))
 

@@ -67,7 +67,7 @@ class Engine:
         """Emits each request's tokens. Returns how many of its rows are now context."""
         sampling = [pair for pair in zip(requests, segments, strict=True) if pair[1].logit_rows]
         chains = [request.chain([] if request.unread else segment.tokens[1:]) for request, segment in sampling]
-        outcomes = iter(verify(logits, chains) if chains else ())
+        outcomes = iter(verify(logits, chains, self.runner.ops) if chains else ())
         kept, row = [], 0
         for request, segment in zip(requests, segments, strict=True):
             rows, prefill = len(segment.tokens), request.unread > 0

@@ -2,19 +2,23 @@
 
 import contextlib
 import mmap
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from dflash_engine.cache.pool import PageGroup
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.quantize import quantize
-from dflash_engine.ops.types import Convolution, Heads, Projection
+from dflash_engine.ops.types import BlockShape, Candidates, Convolution, Heads, Projection, Requests, StepRows
 from dflash_engine.settings import Precision
 from dflash_kernels.cpu import matmul
 from dflash_kernels.cpu.jit import threads_for
 from dflash_kernels.cpu.language import LANES
-from dflash_kernels.cpu.rows import add_norm_kernel, store_block_kernel
+from dflash_kernels.cpu.rows import add_norm_kernel, rotary_kernel, store_block_kernel
+from dflash_kernels.cpu.step import step_kernels, top_kernel
 
 
 class _Arena:
@@ -77,7 +81,8 @@ class NativeOps(Ops):
 
     def __init__(self, isa: str, dtype: torch.dtype) -> None:
         self.isa, self._dtype, self._arena = isa, dtype, _Arena()
-        self._add_norm = add_norm_kernel(isa, dtype)
+        self._add_norm, self._rotary = add_norm_kernel(isa, dtype), rotary_kernel(isa, dtype)
+        self._top, (self._begin, self._place) = top_kernel(isa, dtype), step_kernels(isa)
 
     def pack(self, linear: nn.Linear, precision: Precision | None = None, *, gated: bool = False) -> nn.Module:
         if linear.weight.dtype != self._dtype or not matmul.fits(linear.weight):
@@ -112,11 +117,75 @@ class NativeOps(Ops):
         queries, kv_heads, size, q_norm, k_norm, eps = heads
         if size % (2 * LANES) or pool.dtype != self._dtype:
             return super().store_block(qkv, heads, rotary, pool, rows)
-        (count, width), (cos, sin) = qkv.shape, rotary
+        count, width, (cos, sin) = qkv.shape[0], qkv.stride(0), rotary
         norms = (0, 0) if q_norm is None or k_norm is None else (q_norm.data_ptr(), k_norm.data_ptr())
         store_block_kernel(self.isa, self._dtype, size)(
             threads_for(count * width),
             *(qkv.data_ptr(), cos.data_ptr(), sin.data_ptr(), *norms, pool.data_ptr(), rows.data_ptr()),
-            *(count, queries, kv_heads, eps),
+            *(count, width, queries, kv_heads, eps),
         )
         return qkv.as_strided((count, queries, size), (width, size, 1))
+
+    def rotary(self, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Any:
+        rows, half = positions.shape[0], frequencies.shape[0]
+        tensors = (
+            _long(positions),
+            frequencies,
+            *(positions.new_empty((rows, 1, 2 * half), dtype=self._dtype) for _ in "cs"),
+        )
+        self._rotary(threads_for(32 * rows * half), *_addresses(tensors), rows, half, scale)
+        return tensors[2:]
+
+    def store_context(
+        self,
+        kv: Tensor,
+        k_norms: Tensor,
+        eps: float,
+        frequencies: Tensor,
+        scale: float,
+        step: StepRows,
+        targets: list[tuple[PageGroup, Tensor]],
+        owners: Tensor,
+    ) -> None:
+        requests, rows = [_long(x) for x in (step.row_starts, step.kept, step.lengths, owners)], kv.shape[0]
+        layers, rotary = kv.chunk(k_norms.shape[0], 1), None
+        for group, tables in targets:
+            tables, places = tables.int().contiguous(), step.kept.new_empty((2, rows))
+            sizes = tables.stride(0), tables.shape[1], owners.shape[0], rows, group.page_size, group.scratch_page
+            self._place(1, *_addresses([*requests, tables, places]), *sizes)
+            positions, pool_rows = places.unbind()
+            rotary = rotary or self.rotary(positions, frequencies, scale, kv.dtype)
+            for layer, pool in zip(group.layer_ids, group.kv.unbind(), strict=True):
+                norm = k_norms[layer]
+                heads = Heads(0, group.kind.kv_heads, group.kind.head_dim, norm, norm, eps)
+                self.store_block(layers[layer], heads, rotary, pool, pool_rows)
+
+    def begin_step(
+        self, requests: Requests, stored: Tensor, shape: BlockShape, embed: Tensor | Callable[[Tensor], Tensor]
+    ) -> StepRows:
+        slots, row_starts, *others = requests
+        given, batch = [None if x is None else _long(x) for x in (slots, *others)], slots.shape[0]
+        out = stored.new_empty(batch * (3 + 2 * shape.size))
+        self._begin(1, *_addresses([*given, stored, out]), batch, stored.shape[0] - 1, *shape)
+        kept, lengths, drafts, blocks = out.split_with_sizes((batch, batch, batch, 2 * batch * shape.size))
+        positions, ids = blocks.view(2, batch, -1).unbind()
+        embeddings = F.embedding(ids, embed) if isinstance(embed, Tensor) else embed(ids)
+        return StepRows(row_starts[:batch], kept, lengths, drafts, positions, embeddings)
+
+    def top_candidates(self, logits: Tensor, count: int) -> Candidates:
+        *shape, vocab = logits.shape
+        rows = logits.reshape(-1, vocab)
+        if logits.dtype != self._dtype or vocab < LANES or count > 64 or rows.stride(1) != 1:
+            return super().top_candidates(logits, count)
+        ids, scores = (logits.new_empty((*shape, count), dtype=dtype) for dtype in (torch.long, torch.float32))
+        threads = min(threads_for(rows.numel()), rows.shape[0])
+        self._top(threads, *_addresses([rows, ids, scores]), rows.shape[0], vocab, rows.stride(0), count)
+        return Candidates(ids, scores)
+
+
+def _long(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.long and x.is_contiguous() else x.long().contiguous()
+
+
+def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    return [0 if x is None else x.data_ptr() for x in tensors]

@@ -216,7 +216,8 @@ class Ops:
         It does so for these `slots` of `hidden` [batch, block, width].
         """
         hidden = hidden[:, slots.start : slots.stop]
-        ids = top_columns(cheap(hidden.flatten(0, 1)), shortlist).view(len(hidden), len(slots), -1)
+        ids = self.top_candidates(cheap(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2]), shortlist).ids
+        assert ids is not None
         scores, order = (exact[ids].float() @ hidden[..., None].float())[..., 0].topk(count)
         return Candidates(ids.gather(2, order), scores)
 

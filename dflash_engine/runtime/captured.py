@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dflash_engine.runtime.contract import Proposal, StepInput, StepOutput
-from dflash_engine.runtime.graphs import Graphs, batch_buckets
+from dflash_engine.runtime.graphs import Replayer, batch_buckets
 from dflash_engine.runtime.step import DraftStep
 
 
@@ -56,7 +56,7 @@ class StepBuffers:
 class CapturedStep:
     """A bucket holds one verify pass of rows for each request. A step with more rows, a long prefill, runs eagerly."""
 
-    def __init__(self, step: DraftStep, host_pages: bool, graphs: Graphs[StepOutput]) -> None:
+    def __init__(self, step: DraftStep, host_pages: bool, graphs: Replayer[StepOutput]) -> None:
         self._step, self._graphs, self._buffers = step, graphs, StepBuffers(step, host_pages)
         self._buckets, self._bound = batch_buckets(step.pool.shape.slots), step.pool.shape.max_length
         for batch in reversed(self._buckets):

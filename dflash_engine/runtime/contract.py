@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dflash_engine.checks import check_int
 
@@ -26,6 +29,21 @@ class Target:
     """What the target multiplies its embedding by."""
     head_weight: Tensor | None = None
     """The head's dense weights [vocab, hidden], if it has them and no bias. They allow a cheaper copy."""
+
+    @classmethod
+    def from_weights(cls, embed: Tensor, head: Tensor, num_layers: int, embedding_scale: float = 1.0) -> Self:
+        """For a target whose embedding and head are dense tensors [vocab, hidden]."""
+        return cls(
+            embed=embed,
+            head=partial(F.linear, weight=head),
+            head_weight=head,
+            hidden_size=embed.shape[1],
+            vocab_size=embed.shape[0],
+            num_layers=num_layers,
+            dtype=embed.dtype,
+            device=embed.device,
+            embedding_scale=embedding_scale,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from dflash_engine.checks import check_int
 from dflash_engine.errors import UsageError
 from dflash_engine.runtime.captured import CapturedStep, StepBuffers
 from dflash_engine.runtime.contract import Capacity, StepInput, StepOutput
-from dflash_engine.runtime.graphs import Graphs
+from dflash_engine.runtime.graphs import Graphs, Replayer
 from dflash_engine.runtime.step import DraftStep
 
 _PER_REQUEST = ("keep", "anchors", "temperature", "seeds", "budget", "starts", "page_tables")
@@ -48,7 +48,7 @@ class Drafter:
                         self._step(variant, self.capacity.page_size)
 
     @torch.inference_mode()
-    def capture(self, graphs: Graphs[StepOutput] | None = None) -> None:
+    def capture(self, graphs: Replayer[StepOutput] | None = None) -> None:
         """Captures a CUDA graph for each batch bucket, which `step` then replays. It changes no request's state."""
         self._captured = CapturedStep(self._step, self.capacity.host_pages, graphs or Graphs(self._step.stored.device))
 

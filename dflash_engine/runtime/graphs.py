@@ -1,6 +1,7 @@
 """CUDA graphs by batch bucket."""
 
 from collections.abc import Callable, Hashable
+from typing import Protocol
 
 import torch
 
@@ -9,6 +10,14 @@ def batch_buckets(largest: int) -> list[int]:
     """Batch sizes to capture, rising. Padding wastes at most a third of a large batch."""
     sizes = {size for power in range(largest.bit_length()) for size in (2**power, 3 * 2**power) if size != 3}
     return sorted({size for size in sizes if size < largest} | {largest})
+
+
+class Replayer[T](Protocol):
+    """Repeats passes whose inputs lie at fixed addresses."""
+
+    def capture(self, key: Hashable, run: Callable[[], T]) -> None: ...
+
+    def replay(self, key: Hashable) -> T: ...
 
 
 class Graphs[T]:

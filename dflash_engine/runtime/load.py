@@ -57,10 +57,11 @@ def pool_bytes(
     dtype: torch.dtype,
     device: torch.device,
     speculation: Speculation | str = "auto",
+    attention_backend: str = "AUTO",
 ) -> int:
     """What `load_drafter` will allocate for K/V and page tables beside a target of this dtype on this device."""
     speculation, dtype = Speculation.resolve(speculation), drafter_dtype(dtype)
-    recipe = choose_recipe(speculation, dtype, device)
+    recipe = choose_recipe(speculation, dtype, device, attention_backend)
     return _pool_shape(_windowed(config, speculation), capacity, recipe.kv or dtype).nbytes
 
 
@@ -102,7 +103,7 @@ def load_drafter(
     config = source.config if isinstance(source, DraftModel) else read_config(source, overrides)
     check_target(config, target.hidden_size, target.vocab_size, target.num_layers)
     config = _windowed(config, speculation)
-    recipe = choose_recipe(speculation, dtype, device)
+    recipe = choose_recipe(speculation, dtype, device, attention_backend)
     log.info("drafter: %s, block of %d, %s", config.family, config.block_size, recipe)
     ops = ops or ops_for(device, dtype, recipe.layers)
     workload = Workload(

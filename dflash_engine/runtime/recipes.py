@@ -26,13 +26,15 @@ _RECIPES = {
 }
 
 
-def choose_recipe(speculation: Speculation, dtype: torch.dtype, device: torch.device) -> Recipe:
-    """ "auto" never takes 4-bit layers: what they cost a large drafter's acceptance is not known."""
+def choose_recipe(speculation: Speculation, dtype: torch.dtype, device: torch.device, backend: str) -> Recipe:
+    """The automatic choice never takes 4-bit layers: what they cost a large drafter's acceptance is not known."""
     lacks_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
     if speculation.quantize == "auto":
         if has_triton(device):
-            return _RECIPES["int8" if lacks_fp8 else "fp8"]
-        return Recipe(head="int4") if native_isa(device, dtype) else Recipe()
+            recipe = _RECIPES["int8" if lacks_fp8 else "fp8"]
+            # A backend that was asked for by name may not read fp8.
+            return recipe if backend.upper() in ("AUTO", "TRITON") else recipe._replace(kv=None)
+        return Recipe(head="int8") if native_isa(device, dtype) else Recipe()
     if lacks_fp8 and speculation.quantize in ("fp8", "int4"):
         raise UsageError(f"quantize={speculation.quantize!r} needs fp8 tensor cores, which this GPU lacks: use 'int8'")
     return _RECIPES[speculation.quantize]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dflash_engine.ops.plain import top_columns
+from dflash_engine.ops.plain import Ops
 from dflash_engine.sampling.logits import penalise, sampling_scores
 from dflash_engine.sampling.noise import draw
 from dflash_engine.settings import SamplingParams
@@ -27,7 +27,7 @@ class Chain(NamedTuple):
     """Ids and probabilities [drafts, count] that the drafts were drawn from, with noise independent of `seed`."""
 
 
-def verify(logits: Tensor, chains: Sequence[Chain]) -> list[list[int]]:
+def verify(logits: Tensor, chains: Sequence[Chain], ops: Ops) -> list[list[int]]:
     """For each chain, its accepted drafts and then one token of the target's. `logits` holds their rows in order."""
     sizes = [len(chain.drafts) + 1 for chain in chains]
     if any(chain.params.penalised for chain in chains):
@@ -35,7 +35,9 @@ def verify(logits: Tensor, chains: Sequence[Chain]) -> list[list[int]]:
         for chain, rows in zip(chains, logits.split(sizes), strict=True):
             if chain.params.penalised:
                 penalise(rows, chain.params, chain.prompt, chain.output, chain.drafts)
-    tokens = top_columns(logits, 1)[:, 0]
+    best = ops.top_candidates(logits[None], 1).ids
+    assert best is not None
+    tokens = best.view(-1)
     if sampled := [chain for chain in chains if not chain.params.greedy]:
         flags = [not chain.params.greedy for chain, size in zip(chains, sizes, strict=True) for _ in range(size)]
         rows = torch.tensor([row for row, flag in enumerate(flags) if flag], device=logits.device)

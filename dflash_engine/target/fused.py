@@ -82,6 +82,11 @@ class FusedNetwork:
                 AttentionSpec(heads=heads.queries, kv_heads=heads.kv, head_dim=heads.size, scale=scale, mask=mask)
             )
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether the operations of a pass are known to depend on no value."""
+        return all(isinstance(layer.mlp, GatedMLP) for layer in self._layers)
+
     def __call__(
         self, ids: Tensor, positions: Tensor, rows: Tensor | None, paged: PagedPass
     ) -> tuple[Tensor, list[Tensor]]:

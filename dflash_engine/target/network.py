@@ -45,6 +45,8 @@ AttentionInterface.register(_IMPLEMENTATION, _attention)
 class TransformersNetwork:
     """Runs the model's own code on ragged rows, with our pages in place of its cache and masks."""
 
+    has_fixed_shapes = False
+
     def __init__(self, model: PreTrainedModel, taps: Sequence[int]) -> None:
         self._model, self._taps = model, tuple(taps)
         self._config = model.config.get_text_config()

@@ -22,7 +22,8 @@ from dflash_engine.errors import first_line
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.select import native_isa, ops_for
 from dflash_engine.runtime.contract import Capacity, Target
-from dflash_engine.runtime.graphs import Graphs, batch_buckets
+from dflash_engine.runtime.graphs import Graphs, Replayer, batch_buckets
+from dflash_engine.runtime.recording import Recordings
 from dflash_engine.target.fused import FusedNetwork, can_fuse
 from dflash_engine.target.memory import SourceWeights
 from dflash_engine.target.network import TransformersNetwork
@@ -79,7 +80,8 @@ class TargetRunner:
             embedding_scale=float(getattr(embed, "embed_scale", 1.0)),
             head_weight=dense_head,
         )
-        self._graphs: Graphs[PassOutput] | None = None
+        self.ops = ops
+        self._graphs: Replayer[PassOutput] | None = None
 
     @property
     def token_bytes(self) -> int:
@@ -118,25 +120,25 @@ class TargetRunner:
                 network.check(self.run([Segment(0, len(tokens) - 2, tokens[-2:], 1)])[0][0])
             self.pages.release(0)
 
-    def capture(self, widths: Sequence[int], graphs: Graphs[PassOutput]) -> None:
-        """Captures the passes in which every request has one of these numbers of rows."""
-        slots, self._widths = self._pool.shape.slots, tuple(widths)
-        self._buckets = batch_buckets(slots)
+    def capture(self, widths: Sequence[int]) -> None:
+        """Captures the passes in which every request has one of these numbers of rows, where that is possible."""
+        slots, on_gpu = self._pool.shape.slots, self.device.type == "cuda"
+        if self._backend.pays_for_bound or not (on_gpu or self._network.has_fixed_shapes):
+            return
+        # On a CPU, padding is work and a recording is free.
+        graphs: Replayer[PassOutput] = Graphs(self.device) if on_gpu else Recordings()
+        self._widths, self._buckets = tuple(widths), batch_buckets(slots) if on_gpu else range(1, slots + 1)
         self._buffer = torch.zeros(slots * (max(widths) + 2), dtype=torch.long, device=self.device)
         try:
             for width in sorted(widths, reverse=True):
                 for size in reversed(self._buckets):
-                    packed = self._load([], size, width)
+                    packed = self._load([], size, width) if on_gpu else self._buffer[: size * (width + 2)]
                     batches = [_Batch(size, width, self._pool.shape.max_length)]
                     graphs.capture((size, width), partial(self._forward, packed, batches, None))
         except RuntimeError as error:
             log.warning("the target runs without CUDA graphs, since capturing it failed: %s", first_line(error))
         else:
             self._graphs = graphs
-
-    @property
-    def can_capture(self) -> bool:
-        return self.device.type == "cuda" and not self._backend.pays_for_bound
 
     def run(self, segments: Sequence[Segment]) -> PassOutput:
         """Neighbours of equal width share an attention call. The result lasts until the next pass."""

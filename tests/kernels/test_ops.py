@@ -116,7 +116,7 @@ def test_step_start_and_context(kit, starts, table):
             group.tables[:3] = torch.arange(12).flip(0).view(3, 4)
         rows = ops.begin_step(requests, stored, BlockShape(16, 2, 7, 3), embed if table else embed.__getitem__)
         targets = [(group, group.tables) for group in pool.groups]
-        ops.store_context(kv, norms, 1e-6, frequencies, 1.2, rows, targets, requests.slots)
+        ops.store_context(kv.clone(), norms, 1e-6, frequencies, 1.2, rows, targets, requests.slots)
         results.append(((*rows, stored), torch.stack(pool.layers)[:, :48]))
     assert all(map(torch.equal, results[0][0], results[1][0]))
     kit.close(results[0][1], results[1][1])

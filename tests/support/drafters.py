@@ -4,10 +4,8 @@ import copy
 from dataclasses import replace
 
 import torch
-from torch.nn import functional as F
 
 from dflash_engine import Capacity, DrafterConfig, StepInput, Target, build_model, load_drafter
-
 
 DFLASH = DrafterConfig(
     family="dflash",
@@ -51,17 +49,7 @@ def network(config):
 def target_for(config, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(1)
     embed, head = torch.randn(2, config.vocab_size, config.hidden_size, generator=generator).to(device, dtype)
-    head = head * 0.3
-    return Target(
-        embed=embed,
-        head=lambda hidden: F.linear(hidden, head),
-        head_weight=head,
-        hidden_size=config.hidden_size,
-        vocab_size=config.vocab_size,
-        num_layers=4,
-        dtype=dtype,
-        device=embed.device,
-    )
+    return Target.from_weights(embed, head * 0.3, num_layers=4)
 
 
 def drafter_for(config, dtype=torch.float32, device="cpu", capacity=CAPACITY, model=None, **options):

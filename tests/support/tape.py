@@ -5,12 +5,12 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.jit import KernelInterface
 
+from dflash_engine.runtime.recording import Recording
+
 aten = torch.ops.aten
-_FREE = {aten.empty, aten.new_empty, aten.empty_like, aten._unsafe_view}
 
 
 @contextmanager
@@ -25,41 +25,23 @@ def _run(kernel, grid, *arguments, **options):
         kernel.run(*arguments, grid=grid, warmup=False, **options)
 
 
-class Tape(TorchDispatchMode):
-    """Records each operation and launch with its tensors, and refuses what a CUDA graph would."""
+class Tape(Recording):
+    """A recording that takes Triton's launches too, and refuses what a CUDA graph would."""
 
-    def __init__(self):
-        super().__init__()
-        self.entries = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        options = options or {}
-        # Inference mode shows composite operations whole.
-        with self:
-            if (result := op.decompose(*arguments, **options)) is not NotImplemented:
-                return result
+    def run(self, op, arguments, options):
         indices = arguments[1] if op.overloadpacket in (aten.index, aten.index_put_, aten.index_put) else None
         assert not any(index is not None and index.dtype == torch.bool for index in indices or ()), f"{op} by a mask"
         assert indices or not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
         assert op.overloadpacket not in (aten.lift_fresh, aten.lift_fresh_copy), "a tensor made from host data"
-        result = op(*arguments, **options)
-        if not (op.is_view or op.overloadpacket in _FREE):
-            self.entries.append((op, arguments, options, result))
-        return result
+        return super().run(op, arguments, options)
 
     def record(self, run, launch=_run):
-        def handler(kernel, grid, *arguments, **options):
-            self.entries.append((partial(launch, kernel, grid), arguments, options, None))
-            launch(kernel, grid, *arguments, **options)
+        def handler(*arguments, **options):
+            self.calls.append(partial(launch, *arguments, **options))
+            self.calls[-1]()
 
-        with launches_go_to(handler), self:
-            return run()
-
-    def replay(self):
-        for op, arguments, options, result in self.entries:
-            for old, new in zip(tree_leaves(result), tree_leaves(op(*arguments, **options)), strict=True):
-                if old is not new:
-                    old.copy_(new)
+        with launches_go_to(handler):
+            return super().record(run)
 
 
 class Tapes:

@@ -1,18 +1,24 @@
-"""Compiles kernels in the background and runs them on PyTorch's own OpenMP threads."""
+"""Compiles kernels in the background, caches them, and runs them on PyTorch's own OpenMP threads."""
 
 import ctypes
 import inspect
+import os
 import platform
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import torch
 from llvmlite import binding, ir
 
 from dflash_kernels.cpu.language import BUILDER, F32, I64, PTR, VOID, Pointer, Value
+from dflash_kernels.recorder import RECORDER
 
 _COMPILER = ThreadPoolExecutor(1, "dflash-compiler")
 
@@ -62,7 +68,7 @@ class Kernel:
         codes = ["q" if name not in ("eps", "scale") else "d" for name in positional]
         self._pack = struct.Struct("".join(codes)).pack
         self._parallel = _parallel()
-        self._compiled = _COMPILER.submit(_compile, body, isa, codes, constants)
+        self._compiled = _COMPILER.submit(_load, body, isa, codes, constants)
 
     @cached_property
     def _address(self) -> int:
@@ -70,10 +76,43 @@ class Kernel:
 
     def __call__(self, parts: int, *arguments: float) -> None:
         # The first word counts the shares that threads have taken.
-        self._parallel(self._address, self._pack(0, parts, *arguments), parts, 0)
+        call = partial(self._run, self._pack(0, parts, *arguments), min(parts, torch.get_num_threads()))
+        if (calls := RECORDER.get()) is not None:
+            calls.append(call)
+        call()
+
+    def _run(self, words: bytes, threads: int) -> None:
+        # A copy, since the kernel writes to it.
+        self._parallel(self._address, words + b"\0", threads, 0)
 
 
-def _compile(body: Callable[..., None], isa: str, codes: list[str], constants: dict[str, Any]) -> Any:
+@cache
+def _sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+
+
+def _load(body: Any, isa: str, codes: list[str], constants: dict[str, Any]) -> Any:
+    """An engine that holds the kernel. Its code is kept on disk, with a checksum, wherever that can be written."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("DFLASH_ENGINE_CACHE_DIR") or home / "dflash-engine")
+    path = (
+        folder / sha256(_sources() + f"{body.__name__} {isa} {constants} {llvmlite.__version__}".encode()).hexdigest()
+    )
+    stored = b""
+    with suppress(OSError):
+        stored = path.read_bytes()
+    if sha256(code := stored[32:]).digest() != stored[:32]:
+        code = _compile(body, isa, codes, constants)
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(sha256(code).digest() + code)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(isa))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _compile(body: Callable[..., None], isa: str, codes: list[str], constants: dict[str, Any]) -> bytes:
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(VOID, [PTR]), "kernel")
     entry, start, take, work, done = (function.append_basic_block() for _ in range(5))
@@ -100,9 +139,7 @@ def _compile(body: Callable[..., None], isa: str, codes: list[str], constants: d
     parsed.verify()
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
     passes.getModulePassManager().run(parsed, passes)
-    engine = binding.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return engine
+    return machine.emit_object(parsed)
 
 
 def share(part: Value, parts: Value, count: Value) -> tuple[Value, Value]:

@@ -4,7 +4,8 @@ A kernel is an ordinary function that runs once, at compile time. Python's `rang
 `loop` and `when` emit run-time control flow.
 """
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -136,11 +137,19 @@ def maximum(a: Value, b: Operand) -> Value:
     return where(a > b, a, b)
 
 
-def total(x: Value) -> Value:
-    """The sum of a vector's lanes, in every lane."""
+def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """A vector's lanes combined, in every lane."""
     for step in (8, 4, 2, 1):
-        x = x + x.shuffle([lane ^ step for lane in range(LANES)])
+        x = combine(x, x.shuffle([lane ^ step for lane in range(LANES)]))
     return x
+
+
+def total(x: Value) -> Value:
+    return across(x, operator.add)
+
+
+def any_lane(condition: Value) -> Value:
+    return call("llvm.vector.reduce.or.v16i1", ir.IntType(1), condition)
 
 
 def rsqrt(x: Value) -> Value:
@@ -202,8 +211,8 @@ class Pointer:
         """What storing and loading `value` would give."""
         return bfloat_bits(value).convert("bitcast", F32) if self.dtype == torch.bfloat16 else value
 
-    def prefetch(self, level: int = 2) -> None:
-        call("llvm.prefetch.p0", VOID, self, I32(0), I32(4 - level), I32(1))
+    def prefetch(self) -> None:
+        call("llvm.prefetch.p0", VOID, self, I32(0), I32(3), I32(1))
 
 
 def _stack(kind: Any, count: int = 1) -> Any:

@@ -6,6 +6,7 @@ depend on how many rows go with it.
 """
 
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor
 from dflash_kernels.cpu import language as L
 from dflash_kernels.cpu.jit import Kernel, share
 from dflash_kernels.cpu.language import F16, F32, I8, I32, I64, LANES, VOID, Pointer, Value, Variable, loop, when
-
 from dflash_kernels.formats import INT4_GROUP, INT4_LEVELS
 
 PANEL = 2 * LANES
 MAX_INPUTS = 32768
 """A quantised panel is widened on a thread's stack."""
-_AHEAD = 4096
+_SPAN = 64
+"""Rows whose sums are kept while a panel streams past."""
+_CHUNK = 32
+"""Lines of a panel that all those rows take before the next, so that reading and multiplying overlap."""
+_AHEAD = 8192
 """Bytes by which prefetching leads."""
 
 
@@ -83,23 +87,46 @@ def _multiply_add(total: Value, x: Value, weights: Value, isa: str) -> Value:
 
 
 def _vector_block(
-    x: Pointer, weights: Pointer, inputs: Value, sums: Pointer, rows: Value, height: int, isa: str
-) -> None:
-    """`height` rows are computed; those past `rows` repeat the last one."""
-    if x.dtype == torch.bfloat16:
-        x, weights, inputs = x.view(torch.int32), weights.view(torch.int32), inputs // 2
+    x: Pointer, weights: Pointer, inputs: Value, sums: Pointer, rows: Value, height: int, isa: str,
+    lines: tuple[Value, Value], ahead: Pointer, pace: Value,
+) -> None:  # fmt: skip
+    """Adds these `lines` of the panel to `height` rows' sums; rows past `rows` repeat the last one.
+
+    It prefetches from `ahead`, moving on by `pace` bytes a line.
+    """
     starts = [x + L.minimum(rows - 1, row) * inputs for row in range(height)]
-    totals = [[Variable(L.zeros()) for _ in range(2)] for _ in starts]
-    for k in loop(0, inputs):
+    places = [[sums + row * PANEL + half for half in (0, LANES)] for row in range(height)]
+    totals = [[Variable(place.load()) for place in pair] for pair in places]
+    for k in loop(*lines):
         here = weights + k * PANEL
-        _prefetch(here, 4 * PANEL)
+        for half in (0, 1):
+            (ahead + (k - lines[0]) * pace + half * (pace >> 1)).prefetch()
         halves = [here.load(), (here + LANES).load()]
         for start, pair in zip(starts, totals, strict=True):
             value = start[k]
             for total, half in zip(pair, halves, strict=True):
                 total.value = _multiply_add(total.value, value, half, isa)
-    for index, total in enumerate(total for pair in totals for total in pair):
-        (sums + index * LANES).store(total.value)
+    for place, total in zip(chain(*places), chain(*totals), strict=True):
+        place.store(total.value)
+
+
+def _vector_span(x: Pointer, weights: Pointer, inputs: Value, sums: Pointer, rows: Value, isa: str) -> None:
+    if x.dtype == torch.bfloat16:
+        x, weights, inputs = x.view(torch.int32), weights.view(torch.int32), inputs // 2
+    tall, short = (2, 1) if isa == "avx2" else (8, 2)
+    blocks = (rows + tall - 1) // tall
+    for index in loop(0, blocks * tall * PANEL, LANES):
+        (sums + index).store(L.zeros())
+    pace = (blocks + 4 * PANEL - 1) // blocks
+    for first in loop(0, inputs, _CHUNK):
+        lines = first, L.minimum(first + _CHUNK, inputs)
+        for block in loop(0, blocks):
+            ahead = (weights + first * PANEL).view(torch.int8) + (_AHEAD + block * pace * (lines[1] - first))
+            left = rows - block * tall
+            for height, taken in ((tall, left > short), (short, left <= short)):
+                with when(taken):
+                    here = x + block * tall * inputs, weights, inputs, sums + block * tall * PANEL
+                    _vector_block(*here, left, height, isa, lines, ahead, pace)
 
 
 def _decode(source: Pointer, shift: Value, precision: str, isa: str) -> list[Value]:
@@ -144,7 +171,7 @@ def _matmul(
 ) -> None:  # fmt: skip
     x, out = Pointer.at(x_at, dtype), Pointer.at(out_at, dtype)
     amx = isa == "amx" and dtype == torch.bfloat16
-    tall, short = (16, 16) if amx else (2, 1) if isa == "avx2" else (8, 2)
+    tall = 16 if amx else _SPAN
     sums, shaped = L.scratch(torch.float32, tall * PANEL), Variable(L.constant(0))
     for panel in loop(*share(part, parts, count)):
         weights = Pointer.at(weights_at, dtype) + panel * inputs * PANEL
@@ -162,10 +189,7 @@ def _matmul(
                     shaped.value = height
                 _amx_block(block, weights, inputs, sums)
             else:
-                with when(height > short):
-                    _vector_block(block, weights, inputs, sums, height, tall, isa)
-                with when(height <= short):
-                    _vector_block(block, weights, inputs, sums, height, short, isa)
+                _vector_span(block, weights, inputs, sums, height, isa)
             for row in loop(0, height):
                 left, right = (
                     (sums + row * PANEL + at).load() * (scales + at).load() + (bias + at).load() for at in (0, LANES)

@@ -33,13 +33,13 @@ def _add_norm(
 
 def _store_block(
     part: Value, parts: Value, qkv_at: Value, cos_at: Value, sin_at: Value, q_norm_at: Value, k_norm_at: Value,
-    pool_at: Value, pool_rows_at: Value, rows: Value, q_heads: Value, kv_heads: Value, eps: Value,
+    pool_at: Value, pool_rows_at: Value, rows: Value, stride: Value, q_heads: Value, kv_heads: Value, eps: Value,
     *, dtype: torch.dtype, size: int,
 ) -> None:  # fmt: skip
     """Rotates q in place. Null norms are none."""
     columns = range(0, size, LANES)
     for row in loop(*share(part, parts, rows)):
-        qkv = Pointer.at(qkv_at, dtype) + row * (q_heads + 2 * kv_heads) * size
+        qkv = Pointer.at(qkv_at, dtype) + row * stride
         stored = Pointer.at(pool_at, dtype) + Pointer.at(pool_rows_at, torch.int64)[row] * 2 * kv_heads * size
         cos, sin = (Pointer.at(at, dtype) + row * size for at in (cos_at, sin_at))
         for head in loop(0, q_heads + kv_heads):
@@ -55,6 +55,28 @@ def _store_block(
                 (source + column).store(x[index].value * (cos + column).load() + partner.value * (sin + column).load())
         for column in loop(0, 2 * kv_heads * size, LANES):
             (stored + column).store((qkv + q_heads * size + column).load())
+
+
+def _rotary(
+    part: Value, parts: Value, positions_at: Value, frequencies_at: Value, cos_at: Value, sin_at: Value, rows: Value,
+    half: Value, scale: Value, *, dtype: torch.dtype,
+) -> None:  # fmt: skip
+    for row in loop(*share(part, parts, rows)):
+        position = Pointer.at(positions_at, torch.int64)[row].convert("sitofp", F32)
+        for channel in loop(0, half):
+            angle = position * Pointer.at(frequencies_at, torch.float32)[channel]
+            for name, at, sign in (("cos", cos_at, 1.0), ("sin", sin_at, -1.0)):
+                value, out = (
+                    L.call(f"llvm.{name}.f32", F32, angle) * scale,
+                    Pointer.at(at, dtype) + row * 2 * half + channel,
+                )
+                out.store(value * sign)
+                (out + half).store(value)
+
+
+@cache
+def rotary_kernel(isa: str, dtype: torch.dtype) -> Kernel:
+    return Kernel(_rotary, isa, dtype=dtype)
 
 
 @cache

@@ -9,19 +9,22 @@ from triton.language import constexpr, tensor
 from dflash_kernels.cuda.common import at_least, begin, launch
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_at", "keep_at", "anchors_at", "starts_at", "budget_at"])
+@triton.jit(
+    do_not_specialize=["scratch", "limit", "drafts", "mask"],
+    do_not_specialize_on_alignment=["slots_at", "keep_at", "anchors_at", "starts_at", "budget_at"],
+)
 def _begin_step(
     slots_at: tensor, keep_at: tensor, anchors_at: tensor, starts_at: tensor, budget_at: tensor, stored_at: tensor,
     table_at: tensor, kept_at: tensor, lengths_at: tensor, drafts_at: tensor, positions_at: tensor, out_at: tensor,
-    SCRATCH: constexpr, LIMIT: constexpr, DRAFTS: constexpr, MASK: constexpr, BLOCK: constexpr, WIDTH: constexpr,
+    scratch: tensor, limit: tensor, drafts: tensor, mask: tensor, BLOCK: constexpr, WIDTH: constexpr,
     STRIDE: constexpr, SLOTS: constexpr, TILE: constexpr, OVERLAP: constexpr,
 ) -> None:  # fmt: skip
     """Without an embedding table, it writes the ids."""
     request, column = tl.program_id(0), tl.program_id(1)
     begin(OVERLAP)
     slot = tl.load(slots_at + request)
-    live = slot < SCRATCH
-    token = tl.where(live & (column == 0), tl.load(anchors_at + request), MASK).to(tl.int64)
+    live = slot < scratch
+    token = tl.where(live & (column == 0), tl.load(anchors_at + request), mask).to(tl.int64)
     if table_at is None:
         tl.store(out_at + request * BLOCK + column, token)
     else:
@@ -29,15 +32,15 @@ def _begin_step(
         embedding = tl.load(table_at + token * STRIDE + channel, channel < WIDTH)
         tl.store(out_at + (request * BLOCK + column) * WIDTH + channel, embedding, channel < WIDTH)
     if column == 0:
-        before = tl.load(stored_at + slot) if starts_at is None else tl.minimum(tl.load(starts_at + request), LIMIT)
+        before = tl.load(stored_at + slot) if starts_at is None else tl.minimum(tl.load(starts_at + request), limit)
         before = tl.where(live, before, 0)
-        kept = tl.where(live, tl.minimum(tl.load(keep_at + request), LIMIT - before), 0)
+        kept = tl.where(live, tl.minimum(tl.load(keep_at + request), limit - before), 0)
         # Every warp must have read the old length before one writes the new.
         tl.debug_barrier()
         tl.store(stored_at + slot, before + kept)
         tl.store(kept_at + request, kept)
         tl.store(lengths_at + request, before + kept)
-        tl.store(drafts_at + request, DRAFTS if budget_at is None else tl.minimum(tl.load(budget_at + request), DRAFTS))
+        tl.store(drafts_at + request, drafts if budget_at is None else tl.minimum(tl.load(budget_at + request), drafts))
         each = tl.arange(0, SLOTS)
         tl.store(positions_at + request * BLOCK + each, before + kept + each, each < BLOCK)
 

@@ -106,7 +106,7 @@ def store_block(
 )
 def _store_context(
     kv_at: tensor, norms_at: tensor, frequencies_at: tensor, row_starts_at: tensor, kept_at: tensor, lengths_at: tensor,
-    owners_at: tensor, tables_at: tensor, layers_at: tensor, pool_at: tensor, layer_stride: tensor,
+    owners_at: tensor, tables_at: tensor, layers_at: tensor, pool_at: tensor, layer_stride: tl.int64,
     table_stride: tensor, rows: tensor, batch: tensor, eps: tensor, scale: tensor,
     LAYERS: constexpr, KV: constexpr, SIZE: constexpr, PAGE: constexpr, PARTS: constexpr, HEADS: constexpr,
     HALF: constexpr, OVERLAP: constexpr,
