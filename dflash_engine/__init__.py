@@ -8,6 +8,7 @@ from typing import Any
 
 _MODULES = {
     "attention.base": ("AttentionBackend", "AttentionSpec", "Layout", "Workload", "register_attention_backend"),
+    "checkpoints.known": ("known_drafter",),
     "checkpoints.load": ("load_model", "read_config"),
     "config": ("DrafterConfig", "Mask"),
     "engine.llm": ("LLM",),

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from dflash_engine import AttentionSpec, Layout, Mask, Workload
+from dflash_engine import AttentionSpec, BackendError, Layout, Mask, Workload
+from dflash_engine.attention import library
 from dflash_engine.attention.select import BACKENDS
 from dflash_engine.ops.quantize import FP8
-from tests.support import DEVICE, error, randn, tolerance
+from tests.support import DEVICE, error, libraries, randn, tolerance
 
 pytestmark = pytest.mark.device
 WINDOW, BLOCK = 12, 4
@@ -79,14 +80,39 @@ class Case:
     def check(self, backend):
         attend = BACKENDS.find(backend)[1](self.workload).plan(self.spec, self.layout)
         out = attend(self.q, self.pool, self.sinks)
-        assert torch.equal(out, attend(self.q, self.pool, self.sinks))
+        if DEVICE.type == "cuda":
+            assert torch.equal(out, attend(self.q, self.pool, self.sinks))
         for request, length in enumerate(self.lengths):
             assert error(out[request], self.expected(request)) < tolerance(self.pool.dtype), length
 
 
-@pytest.fixture(params=["TORCH", "TRITON"])
-def backend(request):
-    return request.param
+STAND_INS = {
+    "VANILLA flash-attn": {"flash_attn": True},
+    "VANILLA torch": {},
+    "VANILLA torch-without-pages": {"torch_pages": False},
+    "TRTLLM stand-in": {},
+    "TRTLLM_CONTEXT stand-in": {},
+    "FA4 stand-in": {},
+}
+REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("VANILLA", "TRTLLM", "TRTLLM_CONTEXT", "FA4")]
+
+
+@pytest.fixture(params=["TORCH", "TRITON", *(STAND_INS if DEVICE.type == "cpu" else ()), *REAL])
+def backend(request, monkeypatch):
+    name = request.param.split()[0]
+    if request.param in STAND_INS:
+        libraries.install(monkeypatch, **STAND_INS[request.param])
+    try:
+        BACKENDS.find(name)[1](Case([0]).workload)
+    except BackendError as error:
+        assert DEVICE.type == "cuda" and name not in ("TORCH", "TRITON", "VANILLA")
+        pytest.skip(str(error))
+    return name
+
+
+def skip_without_fp8(backend):
+    if backend == "FA4" and library.capability(DEVICE) < 100:
+        pytest.skip("FA4 reads fp8 on Blackwell only")
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -94,7 +120,12 @@ def backend(request):
     ("window", "rule"), [(None, "query"), *((WINDOW, rule) for rule in ("query", "inclusive", "anchor"))]
 )
 def test_masks(backend, causal, window, rule):
-    Case([0, 3, 4, WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW], causal, window, rule).check(backend)
+    case = Case([0, 3, 4, WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW], causal, window, rule, kv_heads=1)
+    if rule == "anchor" and backend not in ("TORCH", "TRITON"):
+        with pytest.raises(BackendError, match="fixed at the anchor"):
+            case.check(backend)
+    else:
+        case.check(backend)
 
 
 @pytest.mark.parametrize("page", [16, 64, 256])
@@ -116,6 +147,7 @@ def test_sinks(backend):
 
 
 def test_an_8_bit_pool(backend):
+    skip_without_fp8(backend)
     Case([0, 40, 300], kv_dtype=FP8).check(backend)
 
 
@@ -139,4 +171,6 @@ def test_what_only_our_backends_express(backend, options):
 @pytest.mark.parametrize("kv_dtype", [None, FP8])
 @pytest.mark.parametrize("lengths", [[9000], [3000, 0, 700, 129, 4097, 64, 1, 2000]])
 def test_at_full_size(backend, kv_dtype, lengths):
+    if kv_dtype:
+        skip_without_fp8(backend)
     Case(lengths, page=64, block=16, heads=32, kv_heads=8, size=128, kv_dtype=kv_dtype).check(backend)

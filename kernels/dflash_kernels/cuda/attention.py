@@ -153,10 +153,10 @@ def _attention(
             )
         if sinks_at is not None:
             state = _merge(state, tl.load(sinks_at + q_head).to(tl.float32) * _LOG2_E, 0.0)
-        if prior_at is not None:
-            lse = get(prior_lse_at + request * lse_batch + slot * lse_slot + q_head * lse_head, length >= block)
-            lse = tl.where(length >= block, lse * TO_BASE_2, -float("inf"))
-            state = _merge(state, lse, get(prior_at + place, real & (length >= block)))
+        if prior_at is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if length >= block:
+                lse = tl.load(prior_lse_at + request * lse_batch + slot * lse_slot + q_head * lse_head)
+                state = _merge(state, lse * TO_BASE_2, get(prior_at + place, real))
 
     if parts_at is not None:  # noqa: SIM102 (the first test is made at compile time)
         if active > 1:
