@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import batched
 from time import perf_counter
@@ -41,8 +42,12 @@ def _generate(target: Any, params: SamplingParams, size: int, prompts: list[list
     return Run(seconds=perf_counter() - started, tokens=sum(map(len, answers)), answers=answers)
 
 
+def _dflash_package(name: str = "dflash.model") -> Any:
+    return import_module(name)
+
+
 def _dflash(drafter: Any, target: Any, params: SamplingParams, prompts: list[list[int]]) -> Run:
-    from dflash.model import dflash_generate
+    dflash_generate = _dflash_package().dflash_generate
 
     arguments = (
         params.max_tokens,
@@ -103,10 +108,9 @@ def python_peers(llm: LLM, source: Source, options: argparse.Namespace, params: 
     if find_spec("dflash") is None:
         print("dflash is left out: install it with pip install --no-deps dflash==0.1.0", file=sys.stderr)
         return peers
-    import dflash.model
-
+    package = _dflash_package()
     if llm.device.type != "cuda":
-        vars(dflash.model)["_cuda_time"] = perf_counter
-    kind = dflash.model.DFlash2DraftModel if config.family == "dflash2" else dflash.model.DFlashDraftModel
+        package._cuda_time = perf_counter
+    kind = package.DFlash2DraftModel if config.family == "dflash2" else package.DFlashDraftModel
     drafter = kind.from_pretrained(str(source), dtype=llm.dtype).to(llm.device).eval()
     return peers | {"dflash": partial(_dflash, drafter, target, params)}

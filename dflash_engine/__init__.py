@@ -23,7 +23,7 @@ _MODULES = {
     "settings": ("SamplingParams", "Speculation"),
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOME)  # noqa: PLE0605
+__all__ = sorted(_HOME)
 
 
 def __getattr__(name: str) -> Any:

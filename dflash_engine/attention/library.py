@@ -49,7 +49,7 @@ def pages(pool: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
 def paged_requests(layout: Layout) -> tuple[Tensor, Tensor]:
     """Each request's page table and length, in int32.
 
-    No library defines a context shorter than its queries, so such a one is lengthened, and the merge ignores its result.
+    No library defines a context shorter than its queries. That one is lengthened, and the merge ignores its result.
     """
     least = min(layout.block_rows.shape[1], layout.tables.shape[1] * layout.page_size)
     return layout.tables[layout.owners], layout.lengths.clamp(min=least).int()

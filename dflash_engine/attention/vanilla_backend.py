@@ -28,8 +28,8 @@ class VanillaBackend(library.LibraryBackend):
         library.require(library.capability(workload.device) >= 80, "compute capability 8 or more")
         super().__init__(workload, range(8, 257, 8))
         self._with_kvcache: Any = None
-        with suppress(ImportError, AttributeError):  # flash-attn-4 alone leaves an empty package of this name.
-            self._with_kvcache = import_module("flash_attn").flash_attn_with_kvcache
+        with suppress(ImportError):  # flash-attn-4 alone leaves an empty package of this name.
+            self._with_kvcache = getattr(import_module("flash_attn"), "flash_attn_with_kvcache", None)
         self._op, torch_pages = _torch_flash()
         readable = workload.page_size % _PAGE == 0 and workload.kv_dtype == workload.dtype
         self._paged = readable and bool(self._with_kvcache or torch_pages)

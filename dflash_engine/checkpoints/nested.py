@@ -82,7 +82,7 @@ def read_nested(raw: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `DrafterConfig` that `raw` gives or implies."""
     options = _given(raw.get("dflash_config"), "dflash_config")
     keys = _given(raw, "the config") | options
-    fields = {"family": detect_family(keys), "options": options}
+    fields: dict[str, Any] = {"family": detect_family(keys), "options": options}
     fields |= {name: keys.get(name) for name in _SAME} | {name: keys.get(key) for name, key in _RENAMED.items()}
     layers: Any = keys.get("num_hidden_layers")
     check_int("num_hidden_layers", layers, 1, MAX_LAYERS)

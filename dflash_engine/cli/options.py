@@ -105,7 +105,7 @@ def load_llm(options: argparse.Namespace, **changes: Any) -> "LLM":
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    arguments = {
+    arguments: dict[str, Any] = {
         "drafter": None if options.drafter.lower() == "none" else options.drafter,
         "speculation": speculation_of(options),
         "drafter_overrides": dict(options.override),

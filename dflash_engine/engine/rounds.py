@@ -113,10 +113,9 @@ class Engine:
         proposal = out.proposal
         for index, (request, drafts) in enumerate(zip(requests, out.tokens[:, :count].tolist(), strict=True)):
             request.drafts = drafts
-            request.proposal = proposal and (
-                None if proposal.ids is None else proposal.ids[index],
-                proposal.probs[index],
-            )
+            request.proposal = None
+            if proposal is not None:
+                request.proposal = None if proposal.ids is None else proposal.ids[index], proposal.probs[index]
 
 
 def _segment(request: Request, rows: int) -> Segment:

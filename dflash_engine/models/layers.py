@@ -43,8 +43,8 @@ class Attention(nn.Module):
 
     @property
     def heads(self) -> Heads:
-        q_norm, k_norm = self.q_norm, self.k_norm
-        return Heads(*self._shape, q_norm and q_norm.weight, k_norm and k_norm.weight, self._eps)
+        q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
+        return Heads(*self._shape, q_norm, k_norm, self._eps)
 
 
 class GatedMLP(nn.Module):

@@ -36,6 +36,6 @@ def rotary_frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, size - 1)
         slowed = (torch.arange(size // 2, device="cpu") - low) / max(high - low, 1e-3)
-        weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
+        weights = scaling.get("mscale", 0), scaling.get("mscale_all_dim", 0)
         scale = scaling.get("attention_factor") or (gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1))
     return torch.lerp(frequencies, frequencies / factor, slowed.clamp(0, 1)), scale

@@ -43,24 +43,36 @@ class FusedLinear(nn.Module):
             *((weight, None, None) if precision is None else quantize(weight, precision)), self._bias
         )
 
-    def forward(self, x: Tensor, dtype: torch.dtype | None = None, *, gated: bool = False, **options: Any) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        dtype: torch.dtype | None = None,
+        *,
+        gated: bool = False,
+        split: bool = False,
+        maxima: Tensor | None = None,
+    ) -> Tensor:
+        """See `matmul.matmul`."""
         dtype, many = dtype or self._dtype, len(x) > _FEW_ROWS
         if self.dense is not None and (many or self._dtype == torch.float32):
             out = F.linear(x, self.dense, self._bias)
+            if maxima is not None:
+                candidates.tile_maxima(out, maxima)
             return rows.cast(out, dtype, gated=True) if gated else out
         if many and x.dtype != self._operand:
             x = rows.cast(x, self._operand)
-        return matmul.matmul(x, self.weights, self._operand, dtype, gated=gated, **options)
+        return matmul.matmul(x, self.weights, self._operand, dtype, gated=gated, split=split, maxima=maxima)
 
 
 class FusedOps(Ops):
     """`precision` is that of the layers, whose inputs are written in the type that they multiply."""
 
-    operand: torch.dtype
+    packs_in_place = True
     row_classes = matmul.ROW_CLASSES
 
     def __init__(self, dtype: torch.dtype, precision: Precision | None = None) -> None:
-        self._dtype, self.operand = dtype, operand_dtype(precision, dtype)
+        self._dtype = dtype
+        self.operand = self._narrow = operand_dtype(precision, dtype)
 
     def pack(self, linear: nn.Linear, precision: Precision | None = None, *, gated: bool = False) -> nn.Module:
         return FusedLinear(linear, precision, self._dtype)
@@ -73,7 +85,7 @@ class FusedOps(Ops):
 
     def gated(self, x: Tensor, gate_up: Projection) -> Tensor:
         if isinstance(gate_up, FusedLinear):
-            return gate_up(x, self.operand, gated=True)
+            return gate_up(x, self._narrow, gated=True)
         return rows.cast(gate_up(x), self._dtype, gated=True)
 
     def add_norm(
@@ -85,10 +97,10 @@ class FusedOps(Ops):
         conv: Convolution | None = None,
         operand: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        return rows.add_norm(update, residual, weight, eps, conv, self.operand if operand else self._dtype)
+        return rows.add_norm(update, residual, weight, eps, conv, self._narrow if operand else self._dtype)
 
     def open_convolution(self, x: Tensor, base: Tensor, weight: Tensor, block_size: int) -> tuple[Tensor, Convolution]:
-        out, kernels = rows.open_convolution(x, base, weight, block_size, self.operand)
+        out, kernels = rows.open_convolution(x, base, weight, block_size, self._narrow)
         return out, Convolution(base[1], kernels[:, 1], block_size)
 
     def rotary(self, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Any:
@@ -125,7 +137,9 @@ class FusedOps(Ops):
     def top_candidates(self, logits: Tensor, count: int) -> Candidates:
         if logits.dtype != torch.bfloat16 or count > candidates.MAX_SHORTLIST:
             return super().top_candidates(logits, count)
-        maxima = candidates.tile_maxima(logits.flatten(0, 1))
+        candidates.tile_maxima(
+            logits.flatten(0, 1), maxima := candidates.new_maxima(logits.flatten(0, 1), logits.shape[2])
+        )
         return Candidates(*candidates.candidates(logits, maxima, range(logits.shape[1]), count, count))
 
     def rescored_candidates(
@@ -134,7 +148,7 @@ class FusedOps(Ops):
         if shortlist > candidates.MAX_SHORTLIST or not isinstance(cheap, FusedLinear) or not exact.is_contiguous():
             return super().rescored_candidates(hidden, slots, cheap, exact, shortlist, count)
         x = hidden.flatten(0, 1)
-        maxima = x.new_empty((len(x), -(-cheap.outputs // matmul.TILE)), dtype=torch.bfloat16)
+        maxima = candidates.new_maxima(x, cheap.outputs)
         logits = cheap(x, torch.bfloat16, maxima=maxima).unflatten(0, hidden.shape[:2])
         return Candidates(*candidates.candidates(logits, maxima, slots, shortlist, count, hidden, exact))
 

@@ -98,6 +98,8 @@ class Ops:
 
     operand: torch.dtype | None = None
     """The type in which packed layers take their input, if they take any but their own."""
+    packs_in_place = False
+    """Packing without a precision copies nothing."""
     row_classes: tuple[int, ...] = ()
     """A pass with each of these numbers of rows compiles every kernel that any number needs."""
 

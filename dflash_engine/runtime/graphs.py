@@ -29,7 +29,7 @@ class Graphs[T]:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, T]] = {}
 
     def capture(self, key: Hashable, run: Callable[[], T]) -> None:
-        """Calls `run` twice, so its inputs must be padding. Capture the largest first, and the rest reuse its memory."""
+        """Calls `run` twice, so its inputs must be padding. Capture the largest first: the rest reuse its memory."""
         with torch.cuda.device(self._device):
             run()  # Compiles kernels and creates library handles, which a capture forbids.
             graph = torch.cuda.CUDAGraph()

@@ -16,8 +16,9 @@ _SHORTLIST = 8
 class Head:
     def __init__(self, target: Target, ops: Ops, dtype: torch.dtype, precision: Precision | None) -> None:
         self._target, self._ops = target, ops
-        self._cheap = None
-        if precision is not None and target.head_weight is not None:
+        self._cheap, self._exact = None, precision is None
+        free = ops.packs_in_place and target.dtype == torch.bfloat16
+        if target.head_weight is not None and (precision is not None or free):
             self._cheap = ops.pack(linear_of(target.head_weight[: target.vocab_size].to(dtype)), precision)
 
     def __call__(self, hidden: Tensor, slots: range, count: int | None) -> Candidates:
@@ -26,7 +27,7 @@ class Head:
         if count is not None:
             count = min(count, target.vocab_size)
             if self._cheap is not None and target.head_weight is not None:
-                shortlist = min(max(_SHORTLIST, 2 * count), target.vocab_size)
+                shortlist = count if self._exact else min(max(_SHORTLIST, 2 * count), target.vocab_size)
                 return ops.rescored_candidates(hidden, slots, self._cheap, target.head_weight, shortlist, count)
         rows = hidden[:, slots.start : slots.stop].flatten(0, 1)
         # A host may pad its head with columns that are no tokens.

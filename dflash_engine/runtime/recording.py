@@ -1,4 +1,4 @@
-"""The CPU's counterpart of a CUDA graph: a pass recorded once, and replayed without the Python that led to each call."""
+"""The CPU's counterpart of a CUDA graph: a pass recorded once, and replayed without the Python between its calls."""
 
 import weakref
 from collections import defaultdict
@@ -31,8 +31,8 @@ class Recording(TorchDispatchMode):
         self._blocks: list[Tensor] = []
         self._free = defaultdict[int, list[Tensor]](list)
 
-    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        options = options or {}
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, arguments, options = func, args, kwargs or {}
         # Inference mode shows composite operations whole, and some of them copy though they count as views.
         with self:
             if (result := op.decompose(*arguments, **options)) is not NotImplemented:

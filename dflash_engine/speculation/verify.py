@@ -1,4 +1,4 @@
-"""Exact verification: each row yields a token that is distributed as the target's own, and drafts pass while they match."""
+"""Exact verification: each row yields a token distributed as the target's own, and drafts pass while they match."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """Loads a target and its tokenizer with transformers. No code of a checkpoint runs."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 @contextmanager
-def _loading(source: Source) -> Iterator[dict[str, Any]]:
+def _loading(source: Source) -> Generator[dict[str, Any]]:
     place, revision = split_source(source)
     try:
         yield {"pretrained_model_name_or_path": str(place), "revision": revision, "trust_remote_code": False}
@@ -39,9 +39,10 @@ def load_config(source: Source) -> PreTrainedConfig:
 
 def load_weights(source: Source, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     with _loading(source) as arguments:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             **arguments, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"the target {source} lacks {len(missing)} tensors, such as {missing[0]}")
     return model.to(device).eval().requires_grad_(False)

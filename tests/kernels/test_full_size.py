@@ -15,8 +15,8 @@ SHARED_MEMORY = 227 * 1024
 @pytest.mark.parametrize("precision", [None, "int8", "fp8", "int4"])
 @pytest.mark.parametrize(("shape", "most"), [("qwen3-8b", 50), ("qwen3.8-27b", 60)])
 def test_launches(shape, most, precision):
-    # The target's own head costs two more: a copy of the drafts' rows, and a pass for the maxima.
-    assert 45 < len(meta_step(shape, precision).calls) <= most + 2 * (precision is None and shape != "qwen3-8b")
+    launches = len(meta_step(shape, precision).calls)
+    assert 45 < launches <= most
 
 
 def test_weights_read():
@@ -65,12 +65,13 @@ def test_fa4_compiles_our_calls_and_the_merge_compiles(chip, reach, kv):
         ))
         real = backend._attend
 
+        def move(x, device="cuda"):
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if torch.is_tensor(x) else x
+
         def on_fake_cuda(*arguments, **options):
             with FakeTensorMode():
-                def move(x):
-                    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda") if torch.is_tensor(x) else x
                 results = real(*map(move, arguments), **{{name: move(x) for name, x in options.items()}})
-            return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META) for x in results]
+            return [move(x, META) for x in results]
 
         backend._attend, kernels = on_fake_cuda, {{}}
         with META, launches_go_to(compiler_for({chip}, kernels)):

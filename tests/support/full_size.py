@@ -42,6 +42,7 @@ def meta_step(shape, precision, batch=1, sampled=False, launch=skip, **changes):
             speculation=Speculation(quantize=precision),
             ops=FusedOps(torch.bfloat16, precision),
         )
+    assert drafter.model.frequencies.is_meta  # Moved on first use.
     fields = dict.fromkeys(("slots", "row_starts", "keep", "anchors", "budget"), torch.zeros(batch, device=META).long())
     if sampled:
         fields |= {"seeds": fields["slots"], "temperature": torch.ones(batch, device=META)}

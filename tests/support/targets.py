@@ -100,7 +100,7 @@ def tiny_llm(target, drafter, **options):
 
 
 def script_drafts(llm, answers, correct):
-    """Replaces the drafts by each prompt's true answer, wrong from slot `next(correct)` on. The real step still runs."""
+    """Replaces the drafts by each prompt's true answer, wrong at slot `next(correct)`. The real step still runs."""
     drafter, vocab = llm.drafter, llm.drafter.config.vocab_size
     real = type(drafter).step
 

@@ -15,7 +15,8 @@ def _longs(*addresses: Value) -> list[Pointer]:
 
 def _begin_step(
     part: Value, parts: Value, slots_at: Value, keep_at: Value, anchors_at: Value, starts_at: Value, budget_at: Value,
-    stored_at: Value, out_at: Value, batch: Value, scratch: Value, limit: Value, drafts: Value, mask: Value, block: Value,
+    stored_at: Value, out_at: Value, batch: Value, scratch: Value, limit: Value, drafts: Value, mask: Value,
+    block: Value,
 ) -> None:  # fmt: skip
     """The output is kept rows, lengths and draft counts, each [batch], then positions and ids, each [batch, block]."""
     slots, keep, anchors, stored, out = _longs(slots_at, keep_at, anchors_at, stored_at, out_at)

@@ -212,7 +212,7 @@ def attention(
     dtype: torch.dtype,
     prior: Prior | None = None,
 ) -> Tensor:
-    """`requests` is page tables, each request's row of them, lengths, the pool rows of the blocks and their last keys."""
+    """`requests` is page tables, each request's row of them, lengths, the blocks' pool rows and their last keys."""
     batch, block, heads, size = q.shape
     kv_heads, channels = pool.shape[2], at_least(size, 32)
     rows = block * heads // kv_heads

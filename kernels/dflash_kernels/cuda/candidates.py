@@ -54,7 +54,7 @@ def _candidates(
         scores, order = get(logits_at + row * STRIDE + ids, rank < SHORTLIST), rank
     else:
         products = tl.zeros((SLOTS, STEP), tl.float32)
-        for start in tl.static_range(0, WIDTH, STEP):
+        for start in tl.range(0, WIDTH, STEP, num_stages=4):
             channel = start + tl.arange(0, STEP)[None, :]
             hidden = get(hidden_at + row * WIDTH + channel, channel < WIDTH)
             products += hidden * get(exact_at + ids[:, None] * WIDTH + channel, channel < WIDTH)
@@ -106,9 +106,11 @@ def _tile_maxima(
     put(out_at + row * USED + tile, tl.max(logits, 1), tile < USED)
 
 
-def tile_maxima(logits: Tensor) -> Tensor:
+def new_maxima(rows: Tensor, vocab: int) -> Tensor:
+    return rows.new_empty((len(rows), triton.cdiv(vocab, TILE)), dtype=torch.bfloat16)
+
+
+def tile_maxima(logits: Tensor, out: Tensor) -> None:
     """[rows, vocab] to [rows, tiles]."""
     rows, vocab = logits.shape
-    out = logits.new_empty((rows, triton.cdiv(vocab, TILE)))
     launch(_tile_maxima, (rows, triton.cdiv(out.shape[1], 64)), logits, out, vocab, logits.stride(0), TILE)
-    return out

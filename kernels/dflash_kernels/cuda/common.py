@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton import knobs
 from triton.language import constexpr, tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-INTERPRETED = constexpr(bool(triton.knobs.runtime.interpret))
+INTERPRETED = constexpr(bool(knobs.runtime.interpret))
 """Triton's interpreter runs no assembly, and its arithmetic is right only in float32."""
 
 
@@ -42,11 +43,7 @@ def begin(OVERLAP: constexpr) -> None:
 def dot(a: tensor, b: tensor, total: tensor) -> tensor:
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    else:
-        total = tl.dot(a, b, total)
-    return total
+    return tl.dot(a, b, total, input_precision="ieee") if a.dtype == tl.float32 else tl.dot(a, b, total)
 
 
 @triton.jit

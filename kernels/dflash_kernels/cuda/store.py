@@ -72,9 +72,10 @@ def _store_block(
         )  # fmt: skip
     else:
         head = (tile - Q_TILES) % KV_TILES * HEADS + lane
+        stored_at = pool_at + tl.load(pool_rows_at + row) * (2 * KV * SIZE)
         place = ((tile - Q_TILES) // KV_TILES * KV + head) * SIZE
         _finish(
-            qkv_at + QUERIES * SIZE + place, rows * WIDTH, pool_at + tl.load(pool_rows_at + row) * (2 * KV * SIZE) + place,
+            qkv_at + QUERIES * SIZE + place, rows * WIDTH, stored_at + place,
             head < KV, k_norm_at, eps, frequencies_at, position, scale, tile < Q_TILES + KV_TILES, PARTS, SIZE, HALF,
         )  # fmt: skip
 
@@ -145,7 +146,10 @@ def store_context(
     pool: Tensor,
     page_size: int,
 ) -> None:
-    """Stores these `layers` in `pool` [layers, rows, 2, heads, size]. `requests` is row starts, kept, lengths, owners."""
+    """Stores these `layers` in `pool` [layers, rows, 2, heads, size].
+
+    `requests` is row starts, kept rows, lengths and owners.
+    """
     rows, (heads, size) = kv.shape[-2], pool.shape[3:]
     launch(
         _store_context,
