@@ -25,7 +25,7 @@ class Fa4Backend(library.LibraryBackend):
         )
         super().__init__(workload, range(8, 257, 8) if family == 9 else [*range(8, 129, 8), 256])
         self._attend = library.load_library("flash_attn.cute", "flash-attn-4").flash_attn_varlen_func
-        self._can_split, self._multiprocessors = family == 10, chip(workload.device)[1]
+        self._can_split, self._multiprocessors = family == 10, chip(workload.device).multiprocessors
 
     def plan_context(self, spec: AttentionSpec, layout: Layout) -> library.AttendContext:
         (tables, lengths), window = library.paged_requests(layout), library.window_left(spec, layout)

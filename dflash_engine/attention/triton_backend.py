@@ -35,12 +35,14 @@ class TritonBackend:
         spec: AttentionSpec,
         layout: Layout,
         q: Tensor,
-        pool: Tensor,
+        pool: Tensor | tuple[Tensor, Tensor],
         sinks: Tensor | None,
         prior: attention.Prior | None = None,
     ) -> Tensor:
+        """`pool` may also be keys and values that lie apart."""
+        k, v = pool.unbind(1) if isinstance(pool, Tensor) else pool
         requests = layout.tables, layout.owners, layout.lengths, layout.block_rows, layout.last_keys
         rule = attention.Rule(spec.mask.causal, spec.mask.reach, spec.mask.anchored, spec.scale, spec.softcap)
         return attention.attention(
-            q, pool, requests, layout.page_size, rule, sinks, self._arrivals, self._out_dtype, prior
+            q, k, v, requests, layout.page_size, rule, sinks, self._arrivals, self._out_dtype, prior
         )

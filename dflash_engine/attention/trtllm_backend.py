@@ -25,7 +25,7 @@ class TrtllmBackend(library.LibraryBackend):
         super().__init__(workload, (64, 128, 256))
         self._flashinfer = library.load_library("flashinfer", "flashinfer")
         heads, size = (max(getattr(spec, name) for spec in workload.specs) for name in ("heads", "head_dim"))
-        batch, multiprocessors = workload.max_requests, chip(workload.device)[1]
+        batch, multiprocessors = workload.max_requests, chip(workload.device).multiprocessors
         statistics = 8 * heads * batch * -(-workload.block_size // 256) * 256 + 2**20
         counters = self._flashinfer.utils.get_trtllm_gen_multi_ctas_kv_counter_bytes(batch, heads, multiprocessors)
         self._workspace, self._counters = (

@@ -16,7 +16,6 @@ from dflash_kernels.cuda.common import at_least, begin, chip, convert, dot, get,
 
 _LOG2_E = constexpr(1.4426950408889634)
 _HIDDEN = constexpr(-1e30)
-_NATIVE = 1
 
 
 class Rule(NamedTuple):
@@ -50,7 +49,7 @@ def _load(at: tensor, real: tensor, EVEN: constexpr) -> tensor:
 @triton.jit
 def _absorb(
     state: tl.tuple, q: tensor, k: tensor, v: tensor, seen: tensor,
-    SCALE: constexpr, SOFTCAP: constexpr, DTYPE: constexpr, NATIVE: constexpr,
+    SCALE: constexpr, SOFTCAP: constexpr, DTYPE: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """One tile of the online softmax, in base 2."""
     peak, mass, total = state
@@ -61,9 +60,8 @@ def _absorb(
     scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * FACTOR)
     weights, fade = tl.exp2(scores * FACTOR - higher[:, None]), tl.exp2(peak - higher)
-    if v.dtype.is_fp8() and NATIVE == 2:
-        total = dot(convert(weights, v.dtype), v, total * fade[:, None])
-    elif v.dtype.is_fp8():
+    if v.dtype.is_fp8():
+        # An fp8 product would need the values transposed, which takes twice as long as widening them.
         total = dot(convert(weights, tl.float16), convert(v, tl.float16), total * fade[:, None])
     else:
         total = dot(convert(weights, DTYPE), v, total * fade[:, None])
@@ -84,14 +82,14 @@ def _merge(state: tl.tuple, lse: tensor, out: tensor) -> tuple[tensor, tensor, t
     do_not_specialize_on_alignment=["tables_at", "owners_at", "lengths_at", "block_rows_at", "last_keys_at"],
 )
 def _attention(
-    q_at: tensor, pool_at: tensor, out_at: tensor, tables_at: tensor, owners_at: tensor, lengths_at: tensor,
+    q_at: tensor, k_at: tensor, v_at: tensor, out_at: tensor, tables_at: tensor, owners_at: tensor, lengths_at: tensor,
     block_rows_at: tensor, last_keys_at: tensor, sinks_at: tensor, parts_at: tensor, part_lse_at: tensor,
     arrivals_at: tensor, prior_at: tensor, prior_lse_at: tensor,
     lse_batch: tensor, lse_slot: tensor, lse_head: tensor, table_stride: tensor, block: tensor, splits: tensor,
     CAUSAL: constexpr, REACH: constexpr, ANCHORED: constexpr, SCALE: constexpr, SOFTCAP: constexpr,
-    TO_BASE_2: constexpr, KV: constexpr, GROUP: constexpr, SIZE: constexpr, PAGE: constexpr,
+    TO_BASE_2: constexpr, KV: constexpr, GROUP: constexpr, SIZE: constexpr, STRIDE: constexpr, PAGE: constexpr,
     ROWS: constexpr, KEYS: constexpr, OWN_KEYS: constexpr, CHANNELS: constexpr, LEAST: constexpr, STAGES: constexpr,
-    NATIVE: constexpr, OVERLAP: constexpr,
+    OVERLAP: constexpr,
 ) -> None:  # fmt: skip
     DTYPE: constexpr = q_at.dtype.element_ty
     EVEN: constexpr = CHANNELS == SIZE
@@ -117,10 +115,10 @@ def _attention(
         return
 
     q = _load(q_at + place, real, EVEN)
-    if pool_at.dtype.element_ty.is_fp8():
-        q = convert(q, pool_at.dtype.element_ty if NATIVE > 0 else tl.float16)
+    if k_at.dtype.element_ty.is_fp8():
+        q = convert(q, k_at.dtype.element_ty)
     tables_at += tl.load(owners_at + request) * table_stride
-    pool_at += head * SIZE + channel
+    column = head * SIZE + channel
     state = tl.full((ROWS,), _HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     first_tile += split * share
     for index in tl.range(first_tile, tl.minimum(first_tile + share, last_tile), num_stages=STAGES):
@@ -128,20 +126,18 @@ def _attention(
         # Keys outside the range repeat one inside it: what lies there may be NaN, or in a page that was given back.
         safe = tl.minimum(tl.maximum(key, start), length - 1)
         page = tl.load(tables_at + (index * KEYS // PAGE if PAGE % KEYS == 0 else safe // PAGE)).to(tl.int64)
-        at = pool_at + (page * PAGE + safe % PAGE)[:, None] * (2 * KV * SIZE)
+        at = (page * PAGE + safe % PAGE)[:, None] * STRIDE + column
         seen = (key < length)[None, :]
         if REACH is not None or prior_at is not None:
             seen &= key[None, :] >= oldest[:, None]
         state = _absorb(
-            state, q, _load(at, real, EVEN), _load(at + KV * SIZE, real, EVEN), seen, SCALE, SOFTCAP, DTYPE, NATIVE
+            state, q, _load(k_at + at, real, EVEN), _load(v_at + at, real, EVEN), seen, SCALE, SOFTCAP, DTYPE
         )
 
     if split == active - 1:
         for first in tl.range(0, tl.max(slot) + 1 if CAUSAL else block, OWN_KEYS, num_stages=1):
             key = first + tl.arange(0, OWN_KEYS)
-            at = pool_at + tl.load(block_rows_at + request * block + tl.minimum(key, block - 1))[:, None] * (
-                2 * KV * SIZE
-            )
+            at = tl.load(block_rows_at + request * block + tl.minimum(key, block - 1))[:, None] * STRIDE + column
             back = slot[:, None] - key[None, :]
             seen = back >= 0 if CAUSAL else tl.broadcast_to((key < block)[None, :], back.shape)
             if REACH is not None and not ANCHORED:
@@ -149,7 +145,7 @@ def _attention(
             if last_keys_at is not None:
                 seen &= (back >= 0) | (key <= tl.load(last_keys_at + request))[None, :]
             state = _absorb(
-                state, q, _load(at, real, EVEN), _load(at + KV * SIZE, real, EVEN), seen, SCALE, SOFTCAP, DTYPE, NATIVE
+                state, q, _load(k_at + at, real, EVEN), _load(v_at + at, real, EVEN), seen, SCALE, SOFTCAP, DTYPE
             )
         if sinks_at is not None:
             state = _merge(state, tl.load(sinks_at + q_head).to(tl.float32) * _LOG2_E, 0.0)
@@ -189,21 +185,22 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(batch: int, rows: int, q: Tensor, pool: Tensor) -> Tiling:
+def _tiling(batch: int, rows: int, q: Tensor) -> Tiling:
     row_bytes = at_least(q.shape[3]) * q.itemsize
     if row_bytes > 256:
         return Tiling(16, 32 if row_bytes <= 1024 else 16, 2, 4, 4, 2)
-    return Tiling(16 if rows <= 16 else 64, 64, 2, 3, 4, 3)
+    return Tiling(16 if rows <= 16 else 64, 64, 2 if batch > 1 else 1, 2, 4, 5)
 
 
 def arrival_counters(device: torch.device) -> Tensor:
     """Launches that share these must follow one another. Each leaves them zero."""
-    return torch.zeros(4 * chip(device)[1], dtype=torch.int32, device=device)
+    return torch.zeros(4 * chip(device).multiprocessors, dtype=torch.int32, device=device)
 
 
 def attention(
     q: Tensor,
-    pool: Tensor,
+    k: Tensor,
+    v: Tensor,
     requests: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
     page_size: int,
     rule: Rule,
@@ -212,13 +209,16 @@ def attention(
     dtype: torch.dtype,
     prior: Prior | None = None,
 ) -> Tensor:
-    """`requests` is page tables, each request's row of them, lengths, the blocks' pool rows and their last keys."""
+    """`k` and `v` are [rows, K/V heads, size], with one stride between their contiguous rows.
+
+    `requests` is page tables, each request's row of them, lengths, the blocks' rows of `k` and their last keys.
+    """
     batch, block, heads, size = q.shape
-    kv_heads, channels = pool.shape[2], at_least(size, 32)
+    kv_heads, channels = k.shape[1], at_least(size, 32)
     rows = block * heads // kv_heads
-    tiling = _tiling(batch, rows, q, pool)
+    tiling = _tiling(batch, rows, q)
     teams = kv_heads * triton.cdiv(rows, tiling.rows)
-    splits = 1 if prior else min(max(tiling.programs * chip(q.device)[1] // (batch * teams), 1), 32)
+    splits = 1 if prior else min(max(tiling.programs * chip(q.device).multiprocessors // (batch * teams), 1), 32)
     out, part_rows = q.new_empty(q.shape, dtype=dtype), batch * teams * splits * tiling.rows if splits > 1 else 1
     # Values in a 16-bit or 8-bit pool fit q's type, and so do their averages.
     parts = (None, None) if prior else (q.new_empty((part_rows, channels)), q.new_empty(part_rows, dtype=torch.float32))
@@ -226,12 +226,12 @@ def attention(
     launch(
         _attention,
         (teams, splits, batch),
-        *(q.contiguous(), pool, out, tables, *(None if x is None else x.contiguous() for x in others)),
+        *(q.contiguous(), k, v, out, tables, *(None if x is None else x.contiguous() for x in others)),
         *(sinks, *parts, arrivals),
         *((prior.out, prior.lse, *prior.lse.stride()) if prior else (None, None, 0, 0, 0)),
         *(tables.stride(0), block, splits, *rule, prior and prior.to_base_2, kv_heads, heads // kv_heads, size),
-        *(page_size, tiling.rows, tiling.keys, 32 if block <= 32 else tiling.keys, channels, tiling.least),
-        *(tiling.stages, _NATIVE),
+        *(k.stride(0), page_size, tiling.rows, tiling.keys, 32 if block <= 32 else tiling.keys, channels, tiling.least),
+        tiling.stages,
         num_warps=tiling.warps,
     )
     return out

@@ -88,7 +88,7 @@ def candidates(
         (batch * len(slots),),
         *(logits, maxima, hidden, exact, ids, scores, block, slots.start, len(slots), vocab),
         *(logits.flatten(0, 1).stride(0), width, shortlist, count, TILE, at_least(maxima.shape[1], 2)),
-        *(at_least(shortlist, 2), min(at_least(width), 8192 // at_least(shortlist, 2))),
+        *(at_least(shortlist, 2), min(at_least(width), 512, 8192 // at_least(shortlist, 2))),
         num_warps=8,
     )
     return ids, scores

@@ -1,41 +1,47 @@
 """What all kernels share: the launch, and a few device functions."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton import knobs
 from triton.language import constexpr, tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 INTERPRETED = constexpr(bool(knobs.runtime.interpret))
 """Triton's interpreter runs no assembly, and its arithmetic is right only in float32."""
 
 
+class Chip(NamedTuple):
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one program can have."""
+
+
 @cache
-def chip(device: torch.device) -> tuple[int, int]:
-    """Compute capability, such as 90, and multiprocessors. Without a GPU, shapes are chosen as for an H100."""
+def chip(device: torch.device) -> Chip:
+    """Without a GPU, shapes are chosen as for an H100."""
     if device.type != "cuda":
-        return 90, 132
-    properties = torch.cuda.get_device_properties(device)
-    return 10 * properties.major + properties.minor, properties.multi_processor_count
+        return Chip(90, 132, 227 * 1024)
+    found = torch.cuda.get_device_properties(device)
+    return Chip(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """The first argument is a tensor. The kernel takes `OVERLAP`, and calls `begin` before it touches a result."""
     device = arguments[0].device
-    overlap = chip(device)[0] >= 90 and not INTERPRETED.value
+    overlap = chip(device).capability >= 90 and not INTERPRETED.value
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         kernel[grid](*arguments, OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True, **options)
 
 
 @triton.jit
 def begin(OVERLAP: constexpr) -> None:
-    """Lets the next kernel start, and waits until all earlier ones have ended. Only weights may be read before it."""
+    """Waits until all earlier kernels have ended. Only weights may be read before it."""
     if OVERLAP:
-        gdc_launch_dependents()
         gdc_wait()
 
 

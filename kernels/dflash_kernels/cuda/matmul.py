@@ -13,17 +13,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.language import constexpr, tensor
 
-from dflash_kernels.cuda.common import INTERPRETED, at_least, begin, chip, convert, dot, launch, put
+from dflash_kernels.cuda.common import INTERPRETED, begin, chip, convert, dot, launch, put
 from dflash_kernels.formats import INT4_GROUP, INT4_LEVELS
 
 TILE = 64
 """Columns that share one entry of the maxima."""
-ROW_CLASSES = (16, 32, 64, 128, 256, 512, 1024)
+ROW_CLASSES = (16, 32, 64, 128, 256, 384, 512, 1024)
 """Row counts up to each of these share compiled kernels, and so do all above."""
 _STEP_BYTES = 128
 _LOW, _HIGH = (constexpr(int.from_bytes(INT4_LEVELS[at : at + 4], "little")) for at in (0, 4))
-_AHEAD_BYTES = 2**23
-_GRAIN = 128
 
 
 class Weights(NamedTuple):
@@ -111,7 +109,7 @@ def _matmul(
     maxima_at: tensor, rows: tensor,
     OUTPUTS: constexpr, INPUTS: constexpr, STEPS: constexpr, STEP_STRIDE: constexpr, ROW_STRIDE: constexpr,
     WIDTH: constexpr, OPERAND: constexpr, GATED: constexpr, ROWS: constexpr, COLUMNS: constexpr,
-    TILE: constexpr, AHEAD: constexpr, GRAIN: constexpr, STAGES: constexpr, OVERLAP: constexpr,
+    TILE: constexpr, STAGES: constexpr, OVERLAP: constexpr,
 ) -> None:  # fmt: skip
     # Neighbouring programs take the same weights, so that they are read from memory once.
     row_tiles, part = tl.cdiv(rows, ROWS), tl.program_id(1)
@@ -124,11 +122,6 @@ def _matmul(
     first, last = part * STEPS // tl.num_programs(1), (part + 1) * STEPS // tl.num_programs(1)
     weights_at += first.to(tl.int64) * STEP_STRIDE
     lines = output.to(tl.int64)[:, None] * ROW_STRIDE
-    if OVERLAP and AHEAD > 0:
-        LINES: constexpr = WIDTH * weights_at.dtype.element_ty.primitive_bitwidth // 8 // GRAIN
-        ahead = tl.arange(0, AHEAD * LINES)[None, :]
-        wanted = weights_at + lines + ahead // LINES * STEP_STRIDE + ahead % LINES * (WIDTH // LINES)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [wanted], tl.int32, False, 1)
     begin(OVERLAP)
 
     weights_at += lines + tl.arange(0, WIDTH)[None, :]
@@ -172,14 +165,26 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(rows: int, weights: Weights, split: bool) -> Tiling:
-    steps, outputs, _ = weights.values.shape
+def _tiling(rows: int, weights: Weights, operand: torch.dtype, split: bool) -> Tiling:
+    """Fitted to sweeps on an H100."""
+    (steps, outputs, width), (_, slots, shared) = weights.values.shape, chip(weights.values.device)
     rows = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
-    height, columns = min(rows, 128), 64 if rows <= 32 else 128
+    weight_bytes = width * weights.values.itemsize
+    row_bytes = width * operand.itemsize * (1 if weights.shifts is None else 2)
+
+    def most_stages(height: int, columns: int) -> int:
+        return (shared + columns * weight_bytes * (row_bytes > weight_bytes)) // (
+            height * row_bytes + columns * weight_bytes + 512
+        )
+
+    height, columns = (256, 128) if rows >= 512 and most_stages(256, 128) >= 3 else (min(rows, 128), 64)
     programs = triton.cdiv(outputs, columns) * (rows // height)
-    wanted = chip(weights.values.device)[1] * (3 if rows <= 32 else 1)
-    parts = max(min(wanted // programs, steps // 4, 8), 1) if split else 1
-    return Tiling(height, columns, parts, 4 if rows <= 32 else 8, 4 if rows <= 32 else 3)
+    # More parts fill the last wave of programs better, and each costs a little more to write and add.
+    choices, toll = range(1, max(min(steps // 4, 8), 1) + 1 if split else 2), 0.05 if rows <= 32 else 0.2
+    parts = min(choices, key=lambda count: triton.cdiv(programs * count, slots) * (1 / count + toll))
+    # Programs that share a multiprocessor hide each other's waits. One alone needs a deep pipeline.
+    stages = 6 if programs * parts <= slots or height == 256 else 3
+    return Tiling(height, columns, parts, columns // 16, min(stages, most_stages(height, columns)))
 
 
 _TRITON_TYPES = {
@@ -208,20 +213,19 @@ def matmul(
     """
     (rows, inputs), values = x.shape, weights.values
     steps, outputs, width = values.shape
-    tiling = _tiling(rows, weights, split)
+    tiling = _tiling(rows, weights, operand, split)
     results = outputs // 2 if gated else outputs
     if tiling.parts == 1:
         out = x.new_empty((rows, results), dtype=dtype)
     else:
         # A sum of rounded parts is as good as quantised weights, but not as good as exact ones.
         out = x.new_empty((tiling.parts, rows, results), dtype=torch.float32 if weights.scales is None else dtype)
-    ahead = min(_AHEAD_BYTES * steps // values.nbytes, steps) // tiling.parts
     launch(
         _matmul,
         (triton.cdiv(outputs, tiling.columns) * triton.cdiv(rows, tiling.rows), tiling.parts),
         *(x.contiguous(), values, weights.scales, weights.shifts, weights.bias, out, maxima, rows),
         *(outputs, inputs, steps, *values.stride()[:2], width, _TRITON_TYPES[operand], gated),
-        *(tiling.rows, tiling.columns, TILE, min(at_least(ahead + 1) // 2, 16), _GRAIN, tiling.stages),
+        *(tiling.rows, tiling.columns, TILE, tiling.stages),
         num_warps=tiling.warps,
     )
     return out

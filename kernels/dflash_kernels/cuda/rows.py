@@ -85,12 +85,14 @@ def _open_convolution(
         index = tl.arange(0, KERNELS * SPAN)[None, :]
         kernel, group = index // SPAN, first + index % SPAN
         output, real = kernel * GROUPS + group, (kernel < 2 * TAPS) & (group < GROUPS)
-        total = tl.zeros((ROWS, KERNELS * SPAN), tl.float32)
-        for start in tl.range(0, WIDTH, STEP, num_stages=4):
-            k = start + tl.arange(0, STEP)
-            x = tl.load(x_at + row * WIDTH + k[None, :], (row < rows) & (k < WIDTH)[None, :], 0.0)
-            total = dot(x, tl.load(weights_at + output * WIDTH + k[:, None], real & (k < WIDTH)[:, None], 0.0), total)
-        put(dynamic_at + row * (2 * TAPS * GROUPS) + output, total, (row < rows) & real)
+        # The result is too small to share among four warps, so each takes a quarter of the inputs.
+        total = tl.zeros((4, ROWS, KERNELS * SPAN), tl.float32)
+        for start in tl.range(0, WIDTH, 4 * STEP, num_stages=4):
+            k = start + tl.arange(0, 4)[:, None, None] * STEP + tl.arange(0, STEP)[None, None, :]
+            x = tl.load(x_at + row[None] * WIDTH + k, (row < rows)[None] & (k < WIDTH), 0.0)
+            weights = tl.load(weights_at + output[:, :, None] * WIDTH + k, real[:, :, None] & (k < WIDTH), 0.0)
+            total = dot(x, tl.permute(weights, 0, 2, 1), total)
+        put(dynamic_at + row * (2 * TAPS * GROUPS) + output, tl.sum(total, 0), (row < rows) & real)
         tl.debug_barrier()
     channel = tl.arange(0, CHANNELS)[None, :]
     column = first * (WIDTH // GROUPS) + channel
@@ -109,7 +111,7 @@ def open_convolution(x: Tensor, base: Tensor, weights: Tensor, block: int, dtype
         _open_convolution,
         (triton.cdiv(groups, span), triton.cdiv(rows, 16)),
         *(x, weights if inside else None, base, dynamic, out, rows, width, taps, groups, block),
-        *(16, kernels, span, at_least(span * width // groups), min(at_least(width, 16), 1024 // x.itemsize)),
+        *(16, kernels, span, at_least(span * width // groups), min(at_least(width // 4, 16), 256 // x.itemsize)),
     )
     return out, dynamic.view(rows, 2, taps, groups)
 
