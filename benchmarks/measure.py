@@ -19,6 +19,10 @@ class Run:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+def median_run(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.tokens / run.seconds)[len(runs) // 2]
+
+
 def _percentiles(seconds: list[float]) -> dict[str, float] | None:
     return {f"p{rank}": 1000 * float(numpy.percentile(seconds, rank)) for rank in (50, 99)} if seconds else None
 

@@ -16,6 +16,8 @@ import transformers
 from benchmarks.measure import Run
 from dflash_engine import LLM, SamplingParams
 from dflash_engine.checkpoints.files import Source, require_file
+from dflash_engine.cli.options import host_options
+from dflash_engine.hosts.transformers import speculative_generate
 
 type Contender = Callable[[list[list[int]]], Run]
 
@@ -96,6 +98,8 @@ def python_peers(llm: LLM, source: Source, options: argparse.Namespace, params: 
     assert llm.drafter is not None
     target = transformers.AutoModelForCausalLM.from_pretrained(options.target, dtype=llm.dtype).to(llm.device)
     peers: dict[str, Contender] = {"transformers, plain": partial(_generate, target, params, options.concurrency)}
+    ours = {"custom_generate": speculative_generate, "drafter": source, "drafter_options": host_options(options)}
+    peers["dflash-engine, in transformers"] = partial(_generate, target, params, options.concurrency, **ours)
     config = llm.drafter.config
     if options.concurrency > 1:
         print("the peers that draft are left out: they take one request at a time", file=sys.stderr)

@@ -16,7 +16,7 @@ def _cell(value: Any) -> str:
 def print_tables(report: dict[str, Any]) -> None:
     console, results = Console(markup=False, highlight=False), report["results"]
     tables = [
-        {"tok/s": "tokens_per_second", "over our plain": "speedup", "τ": "tau", "answers as plain": "same_answers"},
+        {"tok/s": "tokens_per_second", "over plain": "speedup", "τ": "tau", "answers as plain": "same_answers"},
         {
             "round: draft / verify / other, ms": "round_ms",
             "first token: p50 / p99, ms": "first_token_ms",
@@ -28,9 +28,11 @@ def print_tables(report: dict[str, Any]) -> None:
         for name, row in results.items():
             if any(cells := [_cell(row.get(key)) for key in columns.values()]):
                 table.add_row(name, *cells)
-        console.print(table)
+        if table.row_count:
+            console.print(table)
     console.print("Acceptance by slot:", *(f"{share:.0%}" for share in report["acceptance_by_slot"]))
-    console.print(f"τ is {report['tau']:.2f}; drafting pays above {report['break_even_tau']:.2f}.")
+    if report["break_even_tau"] is not None:
+        console.print(f"τ is {report['tau']:.2f}; drafting pays above {report['break_even_tau']:.2f}.")
 
 
 def plot(report: dict[str, Any], path: Path) -> None:

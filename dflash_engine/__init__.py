@@ -17,9 +17,10 @@ _MODULES = {
     "models.drafter": ("DraftModel",),
     "models.families": ("build_model", "register_draft_model"),
     "prompts": ("read_prompts",),
+    "ranks": ("Ranks",),
     "runtime.contract": ("Capacity", "Proposal", "StepInput", "StepOutput", "Target"),
     "runtime.drafter": ("Drafter",),
-    "runtime.load": ("load_drafter", "pool_bytes"),
+    "runtime.load": ("DrafterWeights", "load_drafter", "pool_bytes"),
     "settings": ("SamplingParams", "Speculation"),
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}

@@ -2,6 +2,7 @@
 
 import logging
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,13 @@ from dflash_engine.attention.torch_backend import TorchBackend
 from dflash_engine.errors import BackendError, first_line
 
 log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    name: str
+    backend: AttentionBackend
+    passed_over: tuple[str, ...] = ()
+    """Backends that AUTO tried and that could not run."""
 
 
 def _lazy(module: str, name: str) -> BackendFactory:
@@ -59,34 +67,32 @@ def _start(name: str, workload: Workload) -> AttentionBackend:
     return backend
 
 
-def choose_backend(name: str, workload: Workload, role: str) -> tuple[str, AttentionBackend]:
+def choose_backend(name: str, workload: Workload, role: str) -> Choice:
     """A backend asked for by name runs or raises. AUTO takes the fastest that runs, and logs why."""
     name = backend_name(name)
-    if name == "AUTO":
-        name, backend = _fastest(workload, role)
-    else:
-        backend = _start(name, workload)
+    choice = _fastest(workload, role) if name == "AUTO" else Choice(name, _start(name, workload))
     for spec in dict.fromkeys(workload.specs):
         layers = [index for index, other in enumerate(workload.specs) if other == spec]
-        log.info("%s layers %s are %s, by %s: %s", role, layers, spec.mask, name, backend.describe(spec))
-    return name, backend
+        log.info("%s layers %s are %s, by %s: %s", role, layers, spec.mask, choice.name, choice.backend.describe(spec))
+    return choice
 
 
-def _fastest(workload: Workload, role: str) -> tuple[str, AttentionBackend]:
+def _fastest(workload: Workload, role: str) -> Choice:
     contenders, running = _contenders(workload, role), {}
     for name in contenders:
         try:
             running[name] = _start(name, workload)
         except BackendError as error:
             log.warning("AUTO passes over a backend for the %s: %s", role, error)
+    passed_over = tuple(name for name in contenders if name not in running)
     if not running:
         reason = "no faster backend can run it" if contenders else "the others need CUDA"
         log.log(logging.WARNING if contenders else logging.INFO, "AUTO chose TORCH for the %s: %s", role, reason)
-        return "TORCH", TorchBackend(workload)
+        return Choice("TORCH", TorchBackend(workload), passed_over)
     name, reason = next(iter(running)), "no other that runs here can be faster"
     if len(running) > 1:
         seconds = {name: time_backend(BACKENDS.find(name)[1], workload) for name in running}
         name = min(seconds, key=seconds.__getitem__)
         reason = ", ".join(f"{each} took {1e6 * time:.0f} us" for each, time in seconds.items())
     log.info("AUTO chose %s for the %s: it passed its check, and %s", name, role, reason)
-    return name, running[name]
+    return Choice(name, running[name], passed_over)

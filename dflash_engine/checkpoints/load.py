@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from dflash_engine.checkpoints.files import Source, read_json, require_file, weight_files
 from dflash_engine.checkpoints.nested import read_nested
@@ -15,7 +15,7 @@ from dflash_engine.errors import CheckpointError, UsageError
 from dflash_engine.models.drafter import DraftModel
 from dflash_engine.models.families import build_model
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def resolve_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> DrafterConfig:
@@ -49,33 +49,36 @@ def load_model(
     device: torch.device | str = "cpu",
 ) -> DraftModel:
     """The network of `config` with the weights of `source`."""
-    with torch.device("meta"):
-        model = build_model(config).to(dtype)
-    with ExitStack() as stack:
-        stored = _open_tensors(source, stack)
-        _check_tensors(source, stored, model.checkpoint_tensors())
-        model.to_empty(device=device)
-        for name, view in model.checkpoint_tensors().items():
-            file, key = stored[name]
-            view.copy_(file.get_tensor(key))
-    return model.eval()
-
-
-def _open_tensors(source: Source, stack: ExitStack) -> dict[str, tuple[Any, str]]:
-    """Each tensor's canonical name, with its open file and its key there."""
-    stored = {}
+    tensors: list[tuple[str, torch.Tensor]] = []
     for path in weight_files(source):
         try:
-            file = stack.enter_context(safe_open(path, "pt"))
+            tensors += load_file(path).items()
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"{path} is cut short, or a Git LFS pointer, or not safetensors: {error}") from error
-        for key in file.keys():  # noqa: SIM118
-            # The dflash package saves the codebooks as embeddings.
-            name = key.removeprefix("model.").replace("_codebook.weight", "_codebook")
-            if name in stored:
-                raise CheckpointError(f"drafter {source}: the tensor {name} is stored twice")
-            stored[name] = file, key
-    return stored
+    return model_from_tensors(tensors, config, dtype, device, f"drafter {source}")
+
+
+def model_from_tensors(
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    config: DrafterConfig,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    label: str = "the drafter",
+) -> DraftModel:
+    """`tensors` have the names that a checkpoint gives them."""
+    stored = {}
+    for key, tensor in tensors:
+        # The dflash package saves the codebooks as embeddings.
+        name = key.removeprefix("model.").replace("_codebook.weight", "_codebook")
+        if name in stored:
+            raise CheckpointError(f"{label}: the tensor {name} is stored twice")
+        stored[name] = tensor
+    with torch.device("meta"):
+        model = build_model(config).to(dtype)
+    _check_tensors(label, stored, model.checkpoint_tensors())
+    for name, view in model.to_empty(device=device).checkpoint_tensors().items():
+        view.copy_(stored[name])
+    return model.eval()
 
 
 def _some(names: Iterable[str]) -> str:
@@ -83,7 +86,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _check_tensors(source: Source, stored: Mapping[str, tuple[Any, str]], wanted: Mapping[str, torch.Tensor]) -> None:
+def _check_tensors(label: str, stored: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor]) -> None:
     faults = []
     if missing := wanted.keys() - stored.keys():
         faults.append(f"missing tensors: {_some(missing)}")
@@ -91,13 +94,12 @@ def _check_tensors(source: Source, stored: Mapping[str, tuple[Any, str]], wanted
         faults.append(f"tensors that its network does not use: {_some(extra)}")
     misfits = []
     for name in wanted.keys() & stored.keys():
-        file, key = stored[name]
-        found, shape = file.get_slice(key), list(wanted[name].shape)
-        if found.get_shape() != shape:
-            misfits.append(f"{name} has shape {found.get_shape()} where the config implies {shape}")
-        elif wanted[name].is_floating_point() and found.get_dtype() not in _FLOAT_TYPES:
-            misfits.append(f"{name} is stored quantised ({found.get_dtype()})")
+        found, shape = stored[name], list(wanted[name].shape)
+        if list(found.shape) != shape:
+            misfits.append(f"{name} has shape {list(found.shape)} where the config implies {shape}")
+        elif wanted[name].is_floating_point() and found.dtype not in _FLOAT_TYPES:
+            misfits.append(f"{name} is stored quantised ({found.dtype})")
     if misfits:
         faults.append(_some(misfits))
     if faults:
-        raise CheckpointError(f"drafter {source}: {'; '.join(faults)}")
+        raise CheckpointError(f"{label}: {'; '.join(faults)}")

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dflash_engine.checkpoints.known import DEFAULT_TARGET
@@ -40,7 +40,7 @@ def _assignment(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError) as error:
@@ -69,6 +69,12 @@ def speculation_of(options: argparse.Namespace) -> Speculation:
     return replace(Speculation.resolve(options.speculation), **given)
 
 
+def host_options(options: argparse.Namespace) -> dict[str, Any]:
+    """The drafter's options in the form that another host takes."""
+    chosen = {"attention_backend": options.attention_backend, "overrides": dict(options.override)}
+    return asdict(speculation_of(options)) | chosen
+
+
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="a hub id or a folder (default: %(default)s)")
@@ -87,7 +93,7 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true")
     add(
         "--chat-template-kwargs",
-        type=_json_object,
+        type=json_object,
         default={},
         metavar="JSON",
         help='such as {"enable_thinking": false}',

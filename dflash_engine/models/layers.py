@@ -38,13 +38,13 @@ class Attention(nn.Module):
         self.o_proj: nn.Module = out
         self.q_norm, self.k_norm = q_norm, k_norm
         queries = out.in_features // head_dim
-        self._shape = queries, (qkv.out_features // head_dim - queries) // 2, head_dim
+        self.shape = queries, (qkv.out_features // head_dim - queries) // 2, head_dim
         self._eps = eps
 
     @property
     def heads(self) -> Heads:
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        return Heads(*self._shape, q_norm, k_norm, self._eps)
+        return Heads(*self.shape, q_norm, k_norm, self._eps)
 
 
 class GatedMLP(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dflash_engine.checks import check_int
+from dflash_engine.ranks import Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,10 @@ class Target:
     """What the target multiplies its embedding by."""
     head_weight: Tensor | None = None
     """The head's dense weights [vocab, hidden], if it has them and no bias. They allow a cheaper copy."""
+    head_start: int | None = None
+    """If `head_weight` is this rank's shard, without padding: the token of its first row."""
+    ranks: Ranks | None = None
+    """For a tensor-parallel target. Every rank makes the same calls, and gets the same drafts."""
 
     @classmethod
     def from_weights(cls, embed: Tensor, head: Tensor, num_layers: int, embedding_scale: float = 1.0) -> Self:
@@ -57,14 +62,17 @@ class Capacity:
     """The most feature rows in one step. Stating it shrinks the pool of sliding layers."""
     host_pages: bool = False
     """The host allocates the pages: every step carries its tables, and `pool_tokens` is its own pool's size."""
+    host_window: int | None = None
+    """If the host's tables keep only so many tokens of a request, the drafter looks no further back."""
 
     def __post_init__(self) -> None:
         check_int("max_requests", self.max_requests, 1, 4096)
         check_int("max_length", self.max_length, 1, 2**24)
         check_int("pool_tokens", self.pool_tokens, 1)
         check_int("page_size", self.page_size, 1, 4096)
-        if self.max_step_rows is not None:
-            check_int("max_step_rows", self.max_step_rows, 1)
+        for name in ("max_step_rows", "host_window"):
+            if (value := getattr(self, name)) is not None:
+                check_int(name, value, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

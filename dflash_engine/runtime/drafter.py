@@ -1,9 +1,12 @@
 """The step layer: a drafter that owns its K/V, by slot."""
 
+import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from dflash_engine.attention.select import Choice
 from dflash_engine.cache.pages import PageAllocator
 from dflash_engine.checks import check_int
 from dflash_engine.errors import UsageError
@@ -12,16 +15,20 @@ from dflash_engine.runtime.contract import Capacity, StepInput, StepOutput
 from dflash_engine.runtime.graphs import Graphs, Replayer
 from dflash_engine.runtime.step import DraftStep
 
+log = logging.getLogger(__name__)
+
 _PER_REQUEST = ("keep", "anchors", "temperature", "seeds", "budget", "starts", "page_tables")
 
 
 class Drafter:
     """Made by `load_drafter`."""
 
-    def __init__(self, step: DraftStep, capacity: Capacity, attention_backend: str) -> None:
+    def __init__(self, step: DraftStep, capacity: Capacity, attention: Choice, settings: dict[str, Any]) -> None:
         self.model, self.config, self.pool = step.model, step.model.config, step.pool
         self.capacity = capacity
-        self.attention_backend = attention_backend
+        self.attention_backend, self.passed_over = attention.name, attention.passed_over
+        self.settings = {"attention_backend": attention.name, **settings}
+        """What was chosen, as the options that pin it."""
         self.taps = self.config.target_layer_ids
         self.draft_tokens = step.draft_tokens
         self.scratch_slot = capacity.max_requests
@@ -51,6 +58,15 @@ class Drafter:
     def capture(self, graphs: Replayer[StepOutput] | None = None) -> None:
         """Captures a CUDA graph for each batch bucket, which `step` then replays. It changes no request's state."""
         self._captured = CapturedStep(self._step, self.capacity.host_pages, graphs or Graphs(self._step.stored.device))
+
+    def capture_if_it_pays(self) -> None:
+        if not self._step.stored.is_cuda:
+            return
+        if self._step.backend.pays_for_bound:
+            name = self.attention_backend
+            log.warning("the draft step runs without CUDA graphs: in one, %s would always pay for max_length", name)
+        else:
+            self.capture()
 
     @torch.inference_mode()
     def reset(self, slot: int) -> None:

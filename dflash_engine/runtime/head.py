@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dflash_engine.ops.linear import linear_of
 from dflash_engine.ops.plain import Ops
@@ -26,10 +27,24 @@ class Head:
         target, ops = self._target, self._ops
         if count is not None:
             count = min(count, target.vocab_size)
-            if self._cheap is not None and target.head_weight is not None:
-                shortlist = count if self._exact else min(max(_SHORTLIST, 2 * count), target.vocab_size)
-                return ops.rescored_candidates(hidden, slots, self._cheap, target.head_weight, shortlist, count)
+            if self._cheap is not None and (weight := target.head_weight) is not None:
+                size = min(len(weight), target.vocab_size)
+                shortlist = min(count if self._exact else max(_SHORTLIST, 2 * count), size)
+                found = ops.rescored_candidates(hidden, slots, self._cheap, weight, shortlist, min(count, size))
+                return self._join_shards(found, count)
         rows = hidden[:, slots.start : slots.stop].flatten(0, 1)
         # A host may pad its head with columns that are no tokens.
         logits = target.head(rows.to(target.dtype))[:, : target.vocab_size].unflatten(0, (len(hidden), len(slots)))
         return Candidates(None, logits.float()) if count is None else ops.top_candidates(logits, count)
+
+    def _join_shards(self, own: Candidates, count: int) -> Candidates:
+        """Ranks exchange their best tokens, not their logits."""
+        start, ranks = self._target.head_start, self._target.ranks
+        if start is None or ranks is None or own.ids is None:
+            return own
+        pairs = torch.stack([(own.ids + start).float(), own.scores])
+        if missing := count - pairs.shape[3]:
+            pairs = F.pad(pairs, (0, missing), value=-torch.inf)
+        ids, scores = ranks.gather(pairs).movedim(0, 3).flatten(3)
+        scores, order = scores.topk(count)
+        return Candidates(ids.gather(2, order).clamp(min=0).long(), scores)

@@ -1,5 +1,6 @@
 """Puts a drafter together for a host."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,13 +9,14 @@ from typing import Any
 import torch
 
 from dflash_engine.attention.base import Workload
-from dflash_engine.attention.select import choose_backend
+from dflash_engine.attention.select import backend_name, choose_backend
 from dflash_engine.cache.pool import KVPool, PoolShape
 from dflash_engine.checkpoints.files import Source
 from dflash_engine.checkpoints.load import load_model, read_config
 from dflash_engine.config import DrafterConfig
-from dflash_engine.errors import CheckpointError
+from dflash_engine.errors import CheckpointError, UsageError
 from dflash_engine.models.drafter import DraftModel, attention_specs
+from dflash_engine.models.sharding import obstacle, shard_model, sharding_pays
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.select import ops_for
 from dflash_engine.runtime.contract import Capacity, Target
@@ -32,8 +34,9 @@ def drafter_dtype(target_dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if target_dtype == torch.float16 else target_dtype
 
 
-def _windowed(config: DrafterConfig, speculation: Speculation) -> DrafterConfig:
-    if not isinstance(limit := speculation.window, int):
+def _windowed(config: DrafterConfig, speculation: Speculation, capacity: Capacity) -> DrafterConfig:
+    limits = [limit for limit in (speculation.window, capacity.host_window) if isinstance(limit, int)]
+    if (limit := min(limits, default=None)) is None:
         return config
     return replace(config, windows=tuple(min(window or limit, limit) for window in config.windows))
 
@@ -59,10 +62,10 @@ def pool_bytes(
     speculation: Speculation | str = "auto",
     attention_backend: str = "AUTO",
 ) -> int:
-    """What `load_drafter` will allocate for K/V and page tables beside a target of this dtype on this device."""
+    """What an unsharded drafter allocates for K/V and page tables beside a target of this dtype on this device."""
     speculation, dtype = Speculation.resolve(speculation), drafter_dtype(dtype)
     recipe = choose_recipe(speculation, dtype, device, attention_backend)
-    return _pool_shape(_windowed(config, speculation), capacity, recipe.kv or dtype).nbytes
+    return _pool_shape(_windowed(config, speculation, capacity), capacity, recipe.kv or dtype).nbytes
 
 
 def check_target(config: DrafterConfig, hidden_size: int, vocab_size: int, num_layers: int) -> None:
@@ -83,63 +86,100 @@ def check_target(config: DrafterConfig, hidden_size: int, vocab_size: int, num_l
         raise CheckpointError(f"the drafter was made for another target: {'; '.join(faults)}")
 
 
+def count_drafts(config: DrafterConfig, wanted: int | None) -> int:
+    if wanted is not None and wanted > config.draft_tokens:
+        log.warning("%d drafts are cut to %d, all that this drafter's block gives", wanted, config.draft_tokens)
+    return min(wanted or config.draft_tokens, config.draft_tokens)
+
+
+class DrafterWeights:
+    """The first half of `load_drafter`, for a host that learns its capacity later or changes it."""
+
+    def __init__(
+        self,
+        source: Source | DraftModel,
+        target: Target,
+        *,
+        attention_backend: str = "AUTO",
+        speculation: Speculation | str = "auto",
+        overrides: Mapping[str, Any] | None = None,
+        confidence: bool = False,
+        shard: bool | None = None,
+        ops: Ops | None = None,
+    ) -> None:
+        self._target, self._backend, self._confidence = target, backend_name(attention_backend), confidence
+        speculation, dtype, device = Speculation.resolve(speculation), drafter_dtype(target.dtype), target.device
+        config = source.config if isinstance(source, DraftModel) else read_config(source, overrides)
+        check_target(config, target.hidden_size, target.vocab_size, target.num_layers)
+        self._recipe = recipe = choose_recipe(speculation, dtype, device, attention_backend)
+        log.info("drafter: %s, block of %d, %s", config.family, config.block_size, recipe)
+        model = (
+            source.to(device, dtype) if isinstance(source, DraftModel) else load_model(source, config, dtype, device)
+        )
+        self._sharded = self._shard(model.requires_grad_(False), shard, recipe.weight_bytes(dtype))
+        model.freeze(ops or ops_for(device, dtype, recipe.layers), recipe.layers)
+        self.model, self._config, self._dtype = model, model.config, dtype
+        self._head = Head(target, model.ops, dtype, recipe.head)
+        self._speculation = replace(
+            speculation,
+            draft_tokens=count_drafts(config, speculation.draft_tokens),
+            sample_drafts=model.samples_well if speculation.sample_drafts is None else speculation.sample_drafts,
+        )
+
+    def _shard(self, model: DraftModel, wanted: bool | None, weight_bytes: float) -> bool:
+        if (ranks := self._target.ranks) is None or wanted is False:
+            return False
+        reason = obstacle(model, ranks.size)
+        if reason and wanted:
+            raise UsageError(f"the drafter cannot be sharded: {reason}")
+        if not reason and not wanted and not sharding_pays(model.config, ranks.size, weight_bytes):
+            reason = "its all-reduces would take longer than sharding saves"
+        if reason:
+            log.info("every rank holds the whole drafter: %s", reason)
+            return False
+        shard_model(model, ranks)
+        return True
+
+    @property
+    def token_bytes(self) -> int:
+        """This rank's K/V for one token."""
+        config = self._config
+        return 2 * config.num_layers * config.num_kv_heads * config.head_dim * (self._recipe.kv or self._dtype).itemsize
+
+    def serve(self, capacity: Capacity, cuda_graphs: bool = True) -> Drafter:
+        """A drafter with a new, empty pool. It replaces any earlier one of these weights."""
+        model, target, speculation = self.model, self._target, self._speculation
+        model.config = config = _windowed(self._config, speculation, capacity)
+        workload = Workload(
+            specs=attention_specs(config),
+            device=target.device,
+            dtype=self._dtype,
+            kv_dtype=self._recipe.kv or self._dtype,
+            page_size=capacity.page_size,
+            max_requests=capacity.max_requests,
+            max_length=capacity.max_length,
+            block_size=config.block_size,
+            out_dtype=model.ops.operand,
+        )
+        choice = choose_backend(self._backend, workload, "drafter")
+        pool = KVPool(_pool_shape(config, capacity, workload.kv_dtype), target.device)
+        drafts, sampled = speculation.draft_tokens or config.draft_tokens, bool(speculation.sample_drafts)
+        step = DraftStep(model, target, self._head, pool, choice.backend, drafts, sampled, self._confidence)
+        settings = {"quantize": self._recipe.setting, "draft_tokens": drafts, "sample_drafts": sampled}
+        settings |= {"window": None if speculation.window == "auto" else speculation.window}
+        drafter = Drafter(step, capacity, choice, settings | ({"shard": self._sharded} if target.ranks else {}))
+        log.info("these options pin the drafter's choices: %s", json.dumps(drafter.settings))
+        drafter.warm_up()
+        if cuda_graphs:
+            drafter.capture_if_it_pays()
+        return drafter
+
+
 def load_drafter(
-    source: Source | DraftModel,
-    target: Target,
-    capacity: Capacity,
-    *,
-    attention_backend: str = "AUTO",
-    speculation: Speculation | str = "auto",
-    overrides: Mapping[str, Any] | None = None,
-    confidence: bool = False,
-    cuda_graphs: bool = True,
-    ops: Ops | None = None,
+    source: Source | DraftModel, target: Target, capacity: Capacity, *, cuda_graphs: bool = True, **options: Any
 ) -> Drafter:
     """A drafter, ready to step, from a folder, a hub id or a network (which it takes over).
 
-    A host that captures the step in graphs of its own passes `cuda_graphs=False`. `ops` replaces the device's kernels.
+    `options` are those of `DrafterWeights`. A host that captures the step itself passes `cuda_graphs=False`.
     """
-    speculation, dtype, device = Speculation.resolve(speculation), drafter_dtype(target.dtype), target.device
-    config = source.config if isinstance(source, DraftModel) else read_config(source, overrides)
-    check_target(config, target.hidden_size, target.vocab_size, target.num_layers)
-    config = _windowed(config, speculation)
-    recipe = choose_recipe(speculation, dtype, device, attention_backend)
-    log.info("drafter: %s, block of %d, %s", config.family, config.block_size, recipe)
-    ops = ops or ops_for(device, dtype, recipe.layers)
-    workload = Workload(
-        specs=attention_specs(config),
-        device=device,
-        dtype=dtype,
-        kv_dtype=recipe.kv or dtype,
-        page_size=capacity.page_size,
-        max_requests=capacity.max_requests,
-        max_length=capacity.max_length,
-        block_size=config.block_size,
-        out_dtype=ops.operand,
-    )
-    backend_name, backend = choose_backend(attention_backend, workload, "drafter")
-
-    model = source.to(device, dtype) if isinstance(source, DraftModel) else load_model(source, config, dtype, device)
-    model.config = config
-    model.freeze(ops, recipe.layers)
-    draft_tokens = min(speculation.draft_tokens or config.draft_tokens, config.draft_tokens)
-    if draft_tokens < (speculation.draft_tokens or 0):
-        log.warning(
-            "draft_tokens=%d is cut to %d, all that this drafter's block gives", speculation.draft_tokens, draft_tokens
-        )
-    sample_drafts = model.samples_well if speculation.sample_drafts is None else speculation.sample_drafts
-    head, pool = (
-        Head(target, model.ops, dtype, recipe.head),
-        KVPool(_pool_shape(config, capacity, workload.kv_dtype), device),
-    )
-    step = DraftStep(model, target, head, pool, backend, draft_tokens, sample_drafts, confidence)
-    drafter = Drafter(step, capacity, backend_name)
-    drafter.warm_up()
-    if cuda_graphs and device.type == "cuda":
-        if backend.pays_for_bound:
-            log.warning(
-                "the draft step runs without CUDA graphs: in one, %s would always pay for max_length", backend_name
-            )
-        else:
-            drafter.capture()
-    return drafter
+    return DrafterWeights(source, target, **options).serve(capacity, cuda_graphs)

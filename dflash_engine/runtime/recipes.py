@@ -17,6 +17,14 @@ class Recipe(NamedTuple):
     head: Precision | None = None
     kv: torch.dtype | None = None
 
+    @property
+    def setting(self) -> str | None:
+        """The `quantize` that gives it."""
+        return next((name for name, recipe in _RECIPES.items() if recipe == self), "auto")
+
+    def weight_bytes(self, dtype: torch.dtype) -> float:
+        return dtype.itemsize if self.layers is None else 0.5 if self.layers == "int4" else 1
+
 
 _RECIPES = {
     None: Recipe(),

@@ -30,6 +30,7 @@ class DraftStep:
         self.model, self.pool, self.backend = model, pool, backend
         self.draft_tokens, self.sample_drafts = draft_tokens, sample_drafts
         self._embed, self._head, self._confidence = target.embed, head, confidence
+        self._ranks = target.ranks
         self._specs = attention_specs(model.config)
         self._dtype = model.norm.weight.dtype
         self._embedding_scale = model.config.input_embedding_scale or target.embedding_scale
@@ -68,11 +69,21 @@ class DraftStep:
         ids, logits = self._head(hidden, self._slots, count)
         tokens, scores = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
 
+        results = {
+            "tokens": tokens,
+            "ids": ids if sampling else None,
+            "probs": sampling and sampling.scale(scores).softmax(-1),
+            "confidence": scores.softmax(-1).amax(-1).nan_to_num() if self._confidence else None,
+        }
+        found = {name: x for name, x in results.items() if x is not None}
+        if self._ranks is not None:
+            # Rounding may differ among ranks, and ranks that verify different drafts hang.
+            found = dict(zip(found, self._ranks.agree(list(found.values())), strict=True))
         return StepOutput(
-            tokens=tokens,
+            tokens=found["tokens"],
             lengths=rows.drafts,
-            proposal=sampling and Proposal(ids, sampling.scale(scores).softmax(-1)),
-            confidence=scores.softmax(-1).amax(-1).nan_to_num() if self._confidence else None,
+            proposal=sampling and Proposal(found.get("ids"), found["probs"]),
+            confidence=found.get("confidence"),
         )
 
     def _run_block(self, inputs: StepInput, rows: StepRows, bound: int) -> Tensor:

@@ -30,11 +30,15 @@ def load_config(source: Source) -> PreTrainedConfig:
     require_file(source, "config.json")
     with _loading(source) as arguments:
         config = AutoConfig.from_pretrained(**arguments)
+    check_layer_types(config, source)
+    return config
+
+
+def check_layer_types(config: PreTrainedConfig, name: object) -> None:
     if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
         raise CheckpointError(
-            f"the target {source} has {', '.join(others)} layers: only full and sliding attention can be rolled back"
+            f"the target {name} has {', '.join(others)} layers: only full and sliding attention can be rolled back"
         )
-    return config
 
 
 def load_weights(source: Source, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:

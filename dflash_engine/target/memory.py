@@ -11,8 +11,10 @@ from torch import nn
 class SourceWeights:
     """Loaded weights are views of one mapped file, so a weight that is dropped stays resident until all are."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._users = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    def __init__(self, model: nn.Module | None) -> None:
+        """None owns no weights, and frees none."""
+        weights = () if model is None else model.named_parameters(remove_duplicate=False)
+        self._users = Counter(weight.data_ptr() for _, weight in weights)
 
     def discard(self, linear: nn.Linear) -> None:
         """Returns a replaced layer's memory to the system, unless another layer shares it. Its weight is then void."""

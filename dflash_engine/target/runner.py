@@ -53,22 +53,25 @@ class _Batch(NamedTuple):
 
 
 class TargetRunner:
-    """Takes `model` over. Call `allocate` before `run`."""
+    """Takes `model` over. Call `allocate` before `run`.
 
-    def __init__(self, model: Any, taps: Sequence[int]) -> None:
+    `borrowed` weights are someone else's too, and are never freed. `repack=False` runs its modules as they are.
+    """
+
+    def __init__(self, model: Any, taps: Sequence[int], borrowed: bool = False, repack: bool = True) -> None:
         self.device, self.dtype = model.device, model.dtype
         text, embed, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
         dense_head = head.weight if type(head) is nn.Linear and head.bias is None else None
-        if self.device.type == "cpu" and dense_head is not embed.weight:
+        if self.device.type == "cpu" and dense_head is not embed.weight and not borrowed:
             dense_head = None  # Packing replaces it, and a second copy is not worth its memory.
-        ops, weights = ops_for(self.device, self.dtype), SourceWeights(model)
+        ops, weights = ops_for(self.device, self.dtype), SourceWeights(None if borrowed else model)
         self._network: FusedNetwork | TransformersNetwork
-        if can_fuse(model):
+        if repack and can_fuse(model):
             _pack_projections([model], ops, weights)
             self._network = FusedNetwork(model, taps, ops, weights)
         else:
             self._network = TransformersNetwork(model, taps)
-            _pack_projections(list(model.modules()), ops, weights)
+            _pack_projections(list(model.modules()) if repack else [], ops, weights)
         self.parts = Target(
             embed=embed.weight.detach(),
             head=model.get_output_embeddings(),
@@ -110,7 +113,7 @@ class TargetRunner:
             max_length=shape.max_length,
             block_size=block_size,
         )
-        self._backend = _backend_for(workload)
+        self._backend, self._graphs = _backend_for(workload), None
         self._pool = KVPool(shape, self.device)
         self.pages = PageAllocator(self._pool)
         if isinstance(network := self._network, TransformersNetwork):
@@ -191,7 +194,7 @@ def _backend_for(workload: Workload) -> AttentionBackend:
         from dflash_engine.attention.native_backend import NativeCausalBackend
 
         return NativeCausalBackend(workload, isa)
-    return choose_backend("AUTO", workload, "target")[1]
+    return choose_backend("AUTO", workload, "target").backend
 
 
 def _pack(segments: Sequence[Segment]) -> Tensor:

@@ -9,7 +9,7 @@ from tests.support import ROOT, run_python
 from tests.support.targets import save_drafter
 
 LAYERS = [
-    "errors checks settings config registry devices prompts",
+    "errors checks settings config registry devices prompts ranks",
     "sampling cache",
     "ops",
     "attention",
@@ -17,7 +17,8 @@ LAYERS = [
     "checkpoints",
     "runtime",
     "target",
-    "engine hosts",
+    "engine",
+    "hosts",
     "cli __init__ __main__",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}

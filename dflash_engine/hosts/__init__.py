@@ -1,0 +1,1 @@
+"""Adapters for other engines. They translate; drafting stays in the runtime."""
