@@ -6,7 +6,7 @@ exact length, with a K/V head's queries as rows, because the variable-length ent
 So all requests have one length, and a window is cut once for the whole block.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Baseline:
         self._target: Any = target
         config, weights = model.config, model.checkpoint_tensors()
         names = [f"layers.{layer}.self_attn.{part}_proj.weight" for layer in range(config.num_layers) for part in "kv"]
-        self._kv_weight, self._k_norms = torch.cat([weights[name] for name in names]), model.k_norms
+        self._kv_weight, self._k_norms = torch.cat([weights[name] for name in names]), cast(Tensor, model.k_norms)
         shape = config.num_layers, batch, context + config.block_size, 2, config.num_kv_heads, config.head_dim
         self.cache = self._kv_weight.new_empty(shape).normal_()
         self._context, self._slots = context, torch.arange(batch, device=target.device)

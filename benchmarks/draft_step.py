@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.baseline import Baseline
 from benchmarks.machine import describe_machine
-from benchmarks.shapes import SHAPES, Ceilings, random_model, random_target, roofline
+from benchmarks.shapes import COMPARED, SHAPES, Ceilings, random_model, random_target, roofline
 from dflash_engine import BackendError, Capacity, Drafter, Speculation, StepInput, Target, load_drafter
 
 PRECISIONS: dict[str, Any] = {"bf16": None, "int8": "int8", "fp8": "fp8", "int4": "int4"}
@@ -81,7 +81,7 @@ def make_drafter(shape: str, target: Target, backend: str, precision: str, batch
 def _measure(shape: str, options: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, Any]]:
     config, device, loads = SHAPES[shape], torch.device("cuda", 0), list(product(options.batch, options.context))
     target, model, baselines = random_target(config, device), random_model(config, device), {}
-    for batch, context in loads:
+    for batch, context in loads if shape in COMPARED else ():
         features = torch.randn(batch * config.block_size, config.feature_size, device=device, dtype=torch.bfloat16)
         step = partial(Baseline(model, target, batch, context), features, torch.arange(batch, device=device))
         baselines[batch, context] = graph_seconds(step)
@@ -100,7 +100,7 @@ def _measure(shape: str, options: argparse.Namespace, ceilings: Ceilings) -> Ite
                 "batch": batch,
                 "context": context,
                 "ms": 1000 * graph_seconds(partial(drafter.step, step_inputs(drafter, batch, context))),
-                "baseline_ms": 1000 * baselines[batch, context],
+                "baseline_ms": 1000 * baselines[batch, context] if baselines else None,
                 "roofline_ms": 1000 * roofline(config, PRECISIONS[precision], batch, context, ceilings),
             }
         del drafter
@@ -108,7 +108,7 @@ def _measure(shape: str, options: argparse.Namespace, ceilings: Ceilings) -> Ite
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.draft_step", description=__doc__)
-    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(COMPARED))
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--context", nargs="+", type=int, default=[1024, 8192, 32768])
     parser.add_argument("--backend", nargs="+", default=["TRITON"], help="one that cannot run is reported and skipped")
@@ -125,9 +125,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for shape in options.shape:
         for row in _measure(shape, options, ceilings):
             results.append(row)
-            line = "{shape:12} {backend:8} {precision:9} {batch:5} {context:7} {ms:7.3f} {baseline_ms:8.3f}"
-            ratios = f"{row['baseline_ms'] / row['ms']:6.2f}x {row['roofline_ms'] / row['ms']:8.0%}"
-            print(line.format(**row), ratios, flush=True)
+            line = "{shape:12} {backend:8} {precision:9} {batch:5} {context:7} {ms:7.3f}"
+            baseline = f"{row['baseline_ms']:8.3f} {row['baseline_ms'] / row['ms']:6.2f}x" if row["baseline_ms"] else ""
+            print(line.format(**row), f"{baseline:16} {row['roofline_ms'] / row['ms']:8.0%}", flush=True)
     if options.out:
         report = {"machine": describe_machine(), "ceilings": ceilings._asdict(), "results": results}
         options.out.write_text(json.dumps(report, indent=1))

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -14,10 +15,12 @@ from typing import Any
 import torch
 
 from benchmarks.machine import describe_machine
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import COMPARED, SHAPES
 
 _ROOT = Path(__file__).parents[1]
 _PRECISIONS = ("bf16", "int8", "fp8", "int4")
+_HEADS = [shape for shape in SHAPES if shape not in COMPARED]
+_TIMED = [*product(COMPARED, _PRECISIONS), *product(_HEADS, ["fp8"])]
 _FIRST_SECONDS, _ALL_SECONDS = 240, 460
 
 
@@ -64,7 +67,7 @@ def main() -> int:
 
     # Compiling takes most of the time, so short runs fill Triton's cache while the tests run.
     short = "benchmarks.draft_step", "--context", "1024"
-    warming = [start(f"{s}-{p}", *short, "--shape", s, "--precision", p) for s in SHAPES for p in _PRECISIONS]
+    warming = [start(f"{s}-{p}", *short, "--shape", s, "--precision", p) for s, p in _TIMED]
     workers = ("-n", str(max((os.cpu_count() or 2) // 2, 1))) if find_spec("xdist") else ()
     tests = (
         "pytest",
@@ -72,6 +75,7 @@ def main() -> int:
         "-m",
         "gpu or device",
         "--ignore=tests/runtime/test_oracle.py",
+        "--ignore=tests/runtime/test_trainers.py",
         "--tb=short",
         "-rs",
         *workers,
@@ -80,7 +84,8 @@ def main() -> int:
     for stage in warming:
         stage.finish(started + _FIRST_SECONDS)
     libraries = "--shape", "qwen3-8b", "--precision", "bf16", "--backend", "VANILLA", "FA4", "TRTLLM", "TRTLLM_CONTEXT"
-    for arguments in ((), libraries):
+    heads = "--shape", *_HEADS, "--precision", "fp8", "--context", "1024"
+    for arguments in ((), heads, libraries):
         record(start("timing", "benchmarks.draft_step", *arguments).finish(started + _ALL_SECONDS))
     print(f"The report is {out}")
     return any(stage["status"] != "passed" for stage in stages)

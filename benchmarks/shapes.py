@@ -1,11 +1,12 @@
 """Published drafters' shapes, with random weights, and the least time that a step on them can take."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from dflash_engine import DrafterConfig, DraftModel, Target, build_model
+from dflash_engine.config import LILICORR_KEYS
 
 _QWEN3_8B = DrafterConfig(
     family="dflash",
@@ -23,6 +24,7 @@ _QWEN3_8B = DrafterConfig(
     windows=(None,) * 5,
     rope_theta=1e6,
 )
+_LATTICE: dict[str, Any] = dict(zip(LILICORR_KEYS, (8, 1024, 2, 8, 1024, 2.0, 1e-4, 8.0), strict=True))
 SHAPES = {
     "qwen3-8b": _QWEN3_8B,
     "qwen3.8-27b": replace(
@@ -39,7 +41,36 @@ SHAPES = {
         selector_rank=256,
         selector_top_k=16,
     ),
+    "dspark-8b": replace(_QWEN3_8B, family="dspark", block_size=7, shifted=True, markov_rank=256, confidence_head=True),
+    "laguna-xs": replace(
+        _QWEN3_8B,
+        family="laguna",
+        hidden_size=2048,
+        target_hidden_size=2048,
+        intermediate_size=8192,
+        num_heads=64,
+        vocab_size=100352,
+        mask_token_id=12,
+        causal=(True,) * 5,
+        windows=(512,) * 5,
+    ),
+    "lilicorr": replace(
+        _QWEN3_8B,
+        family="lilicorr",
+        num_kv_heads=2,
+        vocab_size=131072,
+        mask_token_id=990,
+        block_size=8,
+        target_layer_ids=(1, 18, 35, 51, 68, 85),
+        windows=(1024,) * 5,
+        attention_sinks=True,
+        conv_kernel_size=2,
+        conv_group_size=16,
+        **_LATTICE,
+    ),
 }
+COMPARED = ("qwen3-8b", "qwen3.8-27b")
+"""The shapes whose families the baseline has."""
 
 
 def random_model(config: DrafterConfig, device: torch.device) -> DraftModel:

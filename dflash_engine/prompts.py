@@ -1,13 +1,25 @@
-"""Reads files of prompts."""
+"""Prompts: a few of our own, those in a file, and their token ids."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflash_engine.errors import UsageError
+from dflash_engine.errors import UsageError, first_line
 
 type Messages = list[dict[str, Any]]
 
+STEPWISE = "{}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
+SAMPLE_PROMPTS = [
+    STEPWISE.format("A baker makes 48 rolls, sells 29 and then bakes 15 more. How many rolls does she have?"),
+    "Write a Python function that returns the second largest number in a list.",
+    "Explain to a child why the sky is blue.",
+    STEPWISE.format("A train covers 60 km an hour for 3 hours and 40 km an hour for 2 more. How far does it go?"),
+    "Write a Python function that counts how often each word occurs in a string.",
+    "Draft a short email that asks a colleague to move a meeting to Thursday.",
+    STEPWISE.format("Pens cost $3 and notebooks cost $5. What do 4 pens and 6 notebooks cost together?"),
+    "Give three tips for keeping house plants alive.",
+]
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -76,3 +88,20 @@ def read_prompts(path: str | Path) -> list[Messages]:
     if not conversations:
         raise UsageError(f"{path} holds no prompts")
     return conversations
+
+
+def encode_chats(tokenizer: Any, conversations: Sequence[Any], keywords: Mapping[str, Any] | None) -> list[list[int]]:
+    if tokenizer is None or not tokenizer.chat_template:
+        raise UsageError("this target has no chat template: use generate")
+    options = {"add_generation_prompt": True, **(keywords or {}), "return_dict": False}
+    prompts = []
+    for index, messages in enumerate(conversations):
+        if not isinstance(messages, Sequence) or not all(
+            isinstance(item, Mapping) and "role" in item for item in messages
+        ):
+            raise UsageError(f"conversation {index} must be a list of messages, each with a role and content")
+        try:
+            prompts.append(tokenizer.apply_chat_template(list(messages), **options))
+        except Exception as error:  # A template raises what it likes.
+            raise UsageError(f"the chat template refused conversation {index}: {first_line(error)}") from error
+    return prompts

@@ -76,12 +76,15 @@ class Speculation:
     window: int | Literal["auto"] | None = "auto"
     """Context rows that the drafter attends to. None and "auto" keep the checkpoint's own windows."""
     quantize: Precision | Literal["auto"] | None = "auto"
+    prune: bool = True
+    """Whether a head that scores the whole vocabulary, as DSpark's does, may score only the likeliest tokens."""
     sample_drafts: bool | None = None
     """Whether a sampled request's drafts are sampled too; None takes the better rule for the family."""
 
     def __post_init__(self) -> None:
         check_choice("shape", self.shape, ("auto", "chain", "tree"))
         check_choice("quantize", self.quantize, QUANTIZE)
+        check_choice("prune", self.prune, (True, False))
         check_choice("sample_drafts", self.sample_drafts, (None, True, False))
         if self.draft_tokens is not None:
             check_int("draft_tokens", self.draft_tokens, 1)
@@ -96,4 +99,8 @@ class Speculation:
         if isinstance(choice, cls):
             return choice
         check_choice("speculation", choice, ("auto", "published"))
-        return cls() if choice == "auto" else cls(shape="chain", window=None, quantize=None, sample_drafts=True)
+        return (
+            cls()
+            if choice == "auto"
+            else cls(shape="chain", window=None, quantize=None, prune=False, sample_drafts=True)
+        )

@@ -24,7 +24,7 @@ class Fa4Backend(library.LibraryBackend):
             family == 10 or workload.kv_dtype != FP8, "Blackwell for fp8 K/V; use quantize='int8' or 'auto'"
         )
         super().__init__(workload, range(8, 257, 8) if family == 9 else [*range(8, 129, 8), 256])
-        self._attend = library.load_library("flash_attn.cute", "flash-attn-4").flash_attn_varlen_func
+        self._attend = library.load_library("flash_attn.cute", "--pre flash-attn-4").flash_attn_varlen_func
         self._can_split, self._multiprocessors = family == 10, chip(workload.device).multiprocessors
 
     def plan_context(self, spec: AttentionSpec, layout: Layout) -> library.AttendContext:

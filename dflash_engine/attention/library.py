@@ -27,11 +27,11 @@ def require(condition: bool, needs: str) -> None:
         raise BackendError(f"it needs {needs}")
 
 
-def load_library(module: str, extra: str) -> Any:
+def load_library(module: str, package: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise BackendError(f"{first_line(error)}; install it with pip install 'dflash-engine[{extra}]'") from error
+        raise BackendError(f"{first_line(error)}; install it with pip install {package}") from error
 
 
 def capability(device: torch.device) -> int:

@@ -56,7 +56,7 @@ def _worth_checking(workload: Workload) -> bool:
     return workload.device.type == "cuda"
 
 
-def _start(name: str, workload: Workload) -> AttentionBackend:
+def start_backend(name: str, workload: Workload) -> AttentionBackend:
     factory = BACKENDS.find(name)[1]
     try:
         backend = factory(workload)
@@ -70,7 +70,7 @@ def _start(name: str, workload: Workload) -> AttentionBackend:
 def choose_backend(name: str, workload: Workload, role: str) -> Choice:
     """A backend asked for by name runs or raises. AUTO takes the fastest that runs, and logs why."""
     name = backend_name(name)
-    choice = _fastest(workload, role) if name == "AUTO" else Choice(name, _start(name, workload))
+    choice = _fastest(workload, role) if name == "AUTO" else Choice(name, start_backend(name, workload))
     for spec in dict.fromkeys(workload.specs):
         layers = [index for index, other in enumerate(workload.specs) if other == spec]
         log.info("%s layers %s are %s, by %s: %s", role, layers, spec.mask, choice.name, choice.backend.describe(spec))
@@ -81,7 +81,7 @@ def _fastest(workload: Workload, role: str) -> Choice:
     contenders, running = _contenders(workload, role), {}
     for name in contenders:
         try:
-            running[name] = _start(name, workload)
+            running[name] = start_backend(name, workload)
         except BackendError as error:
             log.warning("AUTO passes over a backend for the %s: %s", role, error)
     passed_over = tuple(name for name in contenders if name not in running)

@@ -23,7 +23,7 @@ class TrtllmBackend(library.LibraryBackend):
         page = workload.page_size
         library.require(page >= 16 and page.bit_count() == 1, f"pages of a power of two from 16 up, not of {page}")
         super().__init__(workload, (64, 128, 256))
-        self._flashinfer = library.load_library("flashinfer", "flashinfer")
+        self._flashinfer = library.load_library("flashinfer", "flashinfer-python")
         heads, size = (max(getattr(spec, name) for spec in workload.specs) for name in ("heads", "head_dim"))
         batch, multiprocessors = workload.max_requests, chip(workload.device).multiprocessors
         statistics = 8 * heads * batch * -(-workload.block_size // 256) * 256 + 2**20

@@ -79,6 +79,7 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="a hub id or a folder (default: %(default)s)")
     add("--drafter", default="auto", help="a hub id, a folder, auto (the default) or none")
+    add("--device-map", metavar="NAME", help="spread the target over GPUs, as with auto")
     add("--max-model-len", type=int, metavar="N", help="the most tokens of a prompt and its answer")
     add_drafter_options(parser)
     add = parser.add_argument_group("sampling").add_argument
@@ -115,19 +116,22 @@ def load_llm(options: argparse.Namespace, **changes: Any) -> "LLM":
         "drafter": None if options.drafter.lower() == "none" else options.drafter,
         "speculation": speculation_of(options),
         "drafter_overrides": dict(options.override),
-        **{name: vars(options)[name] for name in ("dtype", "device", "attention_backend", "max_model_len")},
+        **{
+            name: vars(options)[name]
+            for name in ("dtype", "device", "device_map", "attention_backend", "max_model_len")
+        },
     }
     return LLM(options.target, **(arguments | changes))
 
 
-def run_command(program: str, command: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> int:
+def run_command(program: str, command: Callable[[argparse.Namespace], int | None], options: argparse.Namespace) -> int:
     """The exit status. An error of use is one line."""
     logging.basicConfig(format=f"{program}: %(message)s")
     logging.getLogger("dflash_engine").setLevel(logging.INFO if options.verbose else logging.WARNING)
     if not options.verbose:
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        command(options)
+        return command(options) or 0
     except BrokenPipeError:
         # The reader has gone. Python would try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -137,4 +141,3 @@ def run_command(program: str, command: Callable[[argparse.Namespace], None], opt
     except (UsageError, OSError) as error:
         print(printable(f"{program}: {first_line(error)}"), file=sys.stderr)
         return 1
-    return 0

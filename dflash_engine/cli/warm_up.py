@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from dflash_engine.cli.options import add_drafter_options, speculation_of
+from dflash_engine.errors import UsageError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,8 @@ def run(options: argparse.Namespace) -> None:
 
     config, device = read_config(options.drafter, dict(options.override)), resolve_device(options.device)
     dtype = resolve_dtype(options.dtype, torch.bfloat16)
+    if not config.vocab_size:
+        raise UsageError("this drafter does not state its vocabulary: give --override vocab_size=N")
     # Kernels depend on the target's sizes, not on its weights.
     table = torch.zeros(config.vocab_size, config.target_hidden_size, dtype=dtype, device=device)
     layers = config.num_target_layers or max(config.target_layer_ids) + 1

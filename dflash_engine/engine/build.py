@@ -41,6 +41,10 @@ def plan_capacity(
         if on_gpu:
             torch.cuda.empty_cache()
         memory = int(torch.cuda.mem_get_info(runner.device)[0] * _GPU_POOL_SHARE) if on_gpu else _CPU_POOL_BYTES
+        if on_gpu and runner.slot_bytes:
+            # Recurrent state is held for every slot, and may take half.
+            max_requests = min(max_requests, max(memory // 2 // runner.slot_bytes, 1))
+            memory -= max_requests * runner.slot_bytes
         pool_tokens = min(max_requests * (max_length + block + page_size), memory // token_bytes)
     if pool_tokens < max_length:
         log.info("the length limit is %d tokens, which is what the K/V pool holds", pool_tokens)

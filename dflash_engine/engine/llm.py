@@ -17,7 +17,8 @@ from dflash_engine.devices import resolve_device, resolve_dtype
 from dflash_engine.engine.build import build_engine, plan_capacity
 from dflash_engine.engine.request import Request
 from dflash_engine.engine.results import Result, Timings, Update
-from dflash_engine.errors import UsageError, first_line
+from dflash_engine.errors import UsageError
+from dflash_engine.prompts import encode_chats
 from dflash_engine.runtime.load import check_target
 from dflash_engine.settings import SamplingParams, Speculation
 from dflash_engine.target.load import eos_tokens, length_limit, load_config, load_tokenizer, load_weights
@@ -39,6 +40,7 @@ class LLM:
         *,
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
+        device_map: Any = None,
         attention_backend: str = "AUTO",
         speculation: Speculation | str = "auto",
         drafter_overrides: Mapping[str, Any] | None = None,
@@ -70,7 +72,8 @@ class LLM:
             check_target(drafter_config, text.hidden_size, text.vocab_size, text.num_hidden_layers)
 
         self.tokenizer = load_tokenizer(model)
-        weights = load_weights(model, config, self.dtype, self.device)
+        weights = load_weights(model, config, self.dtype, self.device, device_map)
+        self.device = weights.device
         self._eos, self._vocab_size = eos_tokens(weights), text.vocab_size
         runner = TargetRunner(weights, drafter_config.target_layer_ids if drafter_config else ())
         del weights
@@ -142,20 +145,7 @@ class LLM:
         self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> list[list[int]]:
         """The token ids of each conversation under the chat template, ready for the answer."""
-        if self.tokenizer is None or not self.tokenizer.chat_template:
-            raise UsageError("this target has no chat template: use generate")
-        options = {"add_generation_prompt": True, **(chat_template_kwargs or {}), "return_dict": False}
-        prompts = []
-        for index, messages in enumerate(conversations):
-            if not isinstance(messages, Sequence) or not all(
-                isinstance(item, Mapping) and "role" in item for item in messages
-            ):
-                raise UsageError(f"conversation {index} must be a list of messages, each with a role and content")
-            try:
-                prompts.append(self.tokenizer.apply_chat_template(list(messages), **options))
-            except Exception as error:  # A template raises what it likes.
-                raise UsageError(f"the chat template refused conversation {index}: {first_line(error)}") from error
-        return prompts
+        return encode_chats(self.tokenizer, conversations, chat_template_kwargs)
 
     def _encode(self, index: int, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

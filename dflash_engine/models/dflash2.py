@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from dflash_engine.config import DrafterConfig
 from dflash_engine.models.drafter import DraftModel
-from dflash_engine.models.layers import BlockConvolution
 from dflash_engine.ops.types import Candidates, DraftSampling, Selection
 
 
@@ -22,9 +21,6 @@ class DFlash2Model(DraftModel):
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
-        shape = config.hidden_size, config.conv_kernel_size, config.conv_group_size
-        for layer in self.layers:
-            layer.attention_conv, layer.mlp_conv = BlockConvolution(*shape), BlockConvolution(*shape)
         self.candidate_selector = CandidateSelector(config)
         self.candidates = config.selector_top_k
 

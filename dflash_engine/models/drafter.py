@@ -8,10 +8,19 @@ from torch.nn import functional as F
 
 from dflash_engine.attention.base import AttentionSpec
 from dflash_engine.config import DrafterConfig
-from dflash_engine.models.layers import Attention, DecoderLayer, GatedMLP, Mixer, Norm, pack_linears, run_layers
+from dflash_engine.models.layers import (
+    Attention,
+    BlockConvolution,
+    DecoderLayer,
+    GatedMLP,
+    Mixer,
+    Norm,
+    pack_linears,
+    run_layers,
+)
 from dflash_engine.models.rotary import rotary_frequencies
 from dflash_engine.ops.linear import linear_of
-from dflash_engine.ops.plain import PLAIN, Ops, finish_context, pick, split_qkv
+from dflash_engine.ops.plain import PLAIN, Ops, finish_context, pick_tokens, split_qkv
 from dflash_engine.ops.types import Candidates, DraftSampling, Heads, Selection
 from dflash_engine.settings import Precision
 
@@ -19,7 +28,9 @@ from dflash_engine.settings import Precision
 def attention_specs(config: DrafterConfig) -> tuple[AttentionSpec, ...]:
     heads, kv_heads, size = config.num_heads, config.num_kv_heads, config.head_dim
     return tuple(
-        AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=size, scale=size**-0.5, mask=mask)
+        AttentionSpec(
+            heads=heads, kv_heads=kv_heads, head_dim=size, scale=size**-0.5, mask=mask, sinks=config.attention_sinks
+        )
         for mask in config.masks
     )
 
@@ -30,20 +41,29 @@ def _layer(config: DrafterConfig) -> DecoderLayer:
         nn.Linear(hidden, (config.num_heads + 2 * config.num_kv_heads) * size, bias),
         nn.Linear(config.num_heads * size, hidden, bias),
         size,
-        Norm(torch.ones(size)),
-        Norm(torch.ones(size)),
+        Norm(torch.ones(size)) if config.qk_norm else None,
+        Norm(torch.ones(size)) if config.qk_norm else None,
         config.rms_norm_eps,
     )
+    if config.attention_sinks:
+        attention.attention_sink_bias = nn.Parameter(torch.zeros(config.num_heads))
     inner = config.intermediate_size
     mlp = GatedMLP(nn.Linear(hidden, 2 * inner, bias=False), nn.Linear(inner, hidden, bias=False))
-    return DecoderLayer(Norm(torch.ones(hidden)), attention, Norm(torch.ones(hidden)), mlp)
+    layer = DecoderLayer(Norm(torch.ones(hidden)), attention, Norm(torch.ones(hidden)), mlp)
+    if config.conv_kernel_size:
+        shape = hidden, config.conv_kernel_size, config.conv_group_size
+        layer.attention_conv, layer.mlp_conv = BlockConvolution(*shape), BlockConvolution(*shape)
+    return layer
 
 
 class DraftModel(nn.Module):
     """DFlash, whose slots are picked independently. Other families add parts and override `select`."""
 
-    candidates = 1
-    """How many of each slot's best tokens `select` needs."""
+    candidates: int | None = 1
+    """How many of each slot's best tokens `select` needs. None is all, of which a fast step keeps only the best."""
+    reads_lattice = False
+    """`select` takes log-probabilities for scores, and a `Lattice` as a fifth argument."""
+    d2t: Tensor | None
     samples_well = False
     """Whether sampled drafts pass more often than the argmax. Independent slots rarely agree with one another."""
 
@@ -54,6 +74,11 @@ class DraftModel(nn.Module):
         self.hidden_norm = Norm(torch.ones(config.hidden_size))
         self.layers = nn.ModuleList(_layer(config) for _ in range(config.num_layers))
         self.norm = Norm(torch.ones(config.hidden_size))
+        # As embeddings, so that nothing packs them: the step takes them in place of the target's.
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size) if config.own_embedding else None
+        rows = config.draft_vocab_size or config.vocab_size
+        self.lm_head = nn.Embedding(rows, config.hidden_size) if config.own_head else None
+        self.register_buffer("d2t", torch.zeros(rows, dtype=torch.long) if config.has_draft_vocabulary else None)
         self.ops = PLAIN
         self._context_proj: nn.Module | None = None
         self._k_norms: Tensor | None = None
@@ -99,9 +124,9 @@ class DraftModel(nn.Module):
         return rows("weight"), rows("bias") if self.config.attention_bias else None
 
     @property
-    def k_norms(self) -> Tensor:
+    def k_norms(self) -> Tensor | None:
         """[layers, head_dim]"""
-        if self._k_norms is not None:
+        if self._k_norms is not None or not self.config.qk_norm:
             return self._k_norms
         return torch.stack([layer.get_parameter("self_attn.k_norm.weight") for layer in self.layers])
 
@@ -122,26 +147,37 @@ class DraftModel(nn.Module):
     def context_kv(self, context: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each [rows, layers, K/V heads, head_dim], of `context` at `positions` [rows]."""
         rotary = PLAIN.rotary(positions, self.frequencies, self.rotary_scale, context.dtype)
-        return finish_context(
-            self.ops.settle(self.project_kv(context), context), self.k_norms, self.config.rms_norm_eps, rotary
-        )
+        kv, config = self.ops.settle(self.project_kv(context), context), self.config
+        return finish_context(kv, (config.num_layers, config.head_dim), self.k_norms, config.rms_norm_eps, rotary)
 
     def block(
         self, embeddings: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
     ) -> Tensor:
         """Hidden states of the blocks `embeddings` [batch, block, hidden] at `positions` [batch, block].
 
-        `attend(layer, q, k, v)` takes and returns [batch, block, heads, head_dim], and adds the context itself.
+        `attend(layer, q, k, v)` takes and returns [batch, block, heads, head_dim], and adds the context itself,
+        and `sinks(layer)` if there are any.
         """
         rotary = PLAIN.rotary(positions.reshape(-1), self.frequencies, self.rotary_scale, embeddings.dtype)
 
-        def mix(layer: int, qkv: Tensor, heads: Heads) -> Tensor:
+        def mix(layer: int, qkv: Tensor, heads: Heads, _sinks: Tensor | None) -> Tensor:
             q, k, v = (
                 x.unflatten(0, positions.shape) for x in split_qkv(self.ops.settle(qkv, embeddings), heads, rotary)
             )
             return attend(layer, q, k, v).reshape(positions.numel(), -1)
 
         return self.run(embeddings, mix)
+
+    def sinks(self, layer: int) -> Tensor | None:
+        """[heads]: a score for each head that takes part in its softmax and has no value."""
+        name = f"layers.{layer}.self_attn.attention_sink_bias"
+        return self.get_parameter(name) if self.config.attention_sinks else None
+
+    def target_ids(self, ids: Tensor | None) -> Tensor | None:
+        """The target's tokens for rows of the head. None stands for all rows, and for all tokens."""
+        if self.d2t is None:
+            return ids
+        return torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t if ids is None else ids + self.d2t[ids]
 
     def run(self, embeddings: Tensor, mix: Mixer) -> Tensor:
         """`block`, for an owner of K/V that also norms and rotates."""
@@ -162,12 +198,10 @@ class DraftModel(nn.Module):
         self, candidates: Candidates, hidden: Tensor, anchors: Tensor, sampling: DraftSampling | None
     ) -> Selection:
         """Picks a token for each draft from adjusted logits. `hidden` [batch, block, width] is the whole block's."""
-        ids, scores = candidates
-        if ids is None:
-            return Selection(pick(scores, None, sampling), scores)
-        if sampling is None:
+        ids, scores = self.target_ids(candidates.ids), candidates.scores
+        if ids is not None and candidates.ids is not None and sampling is None:
             return Selection(ids[..., 0], scores)
-        return Selection(ids.gather(2, pick(scores, ids, sampling)[..., None])[..., 0], scores)
+        return Selection(pick_tokens(scores, ids, sampling), scores)
 
     @property
     def first_draft_slot(self) -> int:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from dflash_engine.config import DrafterConfig
 from dflash_engine.models.dflash2 import DFlash2Model
 from dflash_engine.models.drafter import DraftModel
+from dflash_engine.models.dspark import DSparkModel
+from dflash_engine.models.laguna import LagunaModel
+from dflash_engine.models.lilicorr import LiLiCorrModel
 from dflash_engine.registry import Registry
 
 type ModelFactory = Callable[[DrafterConfig], DraftModel]
@@ -34,6 +37,9 @@ def build_model(config: DrafterConfig) -> DraftModel:
     return FAMILIES.find(config.family)[1].build(config)
 
 
-# Their architecture names are shared by other families, so the config's keys tell these two apart.
+# Their architecture names are shared by other families, so the config's keys tell these apart.
 register_draft_model("dflash")(DraftModel)
 register_draft_model("dflash2")(DFlash2Model)
+register_draft_model("dspark")(DSparkModel)
+register_draft_model("laguna")(LagunaModel)
+register_draft_model("lilicorr")(LiLiCorrModel)

@@ -11,13 +11,13 @@ from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.types import Convolution, Heads
 from dflash_engine.settings import Precision
 
-type Mixer = Callable[[int, Tensor, Heads], Tensor]
-"""(layer, the projected QKV, its layout) to the attention output [rows, heads * size]."""
+type Mixer = Callable[[int, Tensor, Heads, Tensor | None], Tensor]
+"""(layer, the projected QKV, its layout, its sinks) to the attention output [rows, heads * size]."""
 
 
 def paged_mixer(paged: PagedPass, rotary: Any, ops: Ops) -> Mixer:
-    return lambda layer, qkv, heads: paged.attend(
-        layer, ops.store_block(qkv, heads, rotary, *paged.destinations[layer])
+    return lambda layer, qkv, heads, sinks: paged.attend(
+        layer, ops.store_block(qkv, heads, rotary, *paged.destinations[layer]), sinks
     )
 
 
@@ -40,6 +40,9 @@ class Attention(nn.Module):
         queries = out.in_features // head_dim
         self.shape = queries, (qkv.out_features // head_dim - queries) // 2, head_dim
         self._eps = eps
+        self.attention_sink_bias: nn.Parameter | None = None
+        self.g_proj: nn.Module | None = None
+        """Laguna's gate on each head's output."""
 
     @property
     def heads(self) -> Heads:
@@ -57,7 +60,11 @@ class GatedMLP(nn.Module):
         return ops.project(ops.gated(x, self.gate_up_proj), self.down_proj)
 
 
-class BlockConvolution(nn.Module):
+class Dense(nn.Module):
+    """A part whose layers are small or sensitive, and are never packed or quantised."""
+
+
+class BlockConvolution(Dense):
     """DFlash2's grouped convolution: one stage before a sublayer and one after it."""
 
     def __init__(self, hidden: int, taps: int, group_size: int) -> None:
@@ -86,11 +93,11 @@ def pack_linears(module: nn.Module, ops: Ops, precision: Precision | None = None
         child = getattr(module, name)
         if type(child) is nn.Linear:
             # Outside the decoder layers, 4 bits cost much acceptance: the taps' channels differ widely in size.
-            chosen = "fp8" if precision == "int4" and name in ("fc", "hidden_projection") else precision
+            chosen = "fp8" if precision == "int4" and name in ("fc", "hidden_projection", "g_proj") else precision
             setattr(
                 module, name, ops.pack(child, chosen, gated=name == "gate_up_proj" and isinstance(module, GatedMLP))
             )
-        elif not isinstance(child, BlockConvolution):
+        elif not isinstance(child, Dense):
             pack_linears(child, ops, precision)
 
 
@@ -116,8 +123,10 @@ def run_layers(
         if layer.attention_conv is not None:
             x, conv = layer.attention_conv(x, block_size, ops)
         attention = layer.self_attn
-        x = mix(index, ops.project(x, attention.qkv_proj), attention.heads)
-        x = ops.project(x, attention.o_proj)
+        mixed = mix(index, ops.project(x, attention.qkv_proj), attention.heads, attention.attention_sink_bias)
+        if attention.g_proj is not None:
+            mixed = ops.gate_heads(mixed, ops.project(x, attention.g_proj))
+        x = ops.project(mixed, attention.o_proj)
         x, residual = ops.add_norm(
             x, residual, layer.post_attention_layernorm.weight, eps, conv, layer.mlp_conv is None
         )

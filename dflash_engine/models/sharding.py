@@ -74,6 +74,10 @@ def shard_model(model: DraftModel, ranks: Ranks) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         attention.qkv_proj, attention.shape = _rows(attention.qkv_proj, [q, kv, kv]), (heads, kv_heads, size)
         attention.o_proj = Summed("o_proj", attention.o_proj, ranks)
+        if attention.g_proj is not None:
+            attention.g_proj = _rows(attention.g_proj, [(config.num_heads, ranks.share(config.num_heads))])
+        if (sinks := attention.attention_sink_bias) is not None:
+            attention.attention_sink_bias = nn.Parameter(sinks[ranks.share(config.num_heads)].clone())
         mlp.gate_up_proj = _rows(mlp.gate_up_proj, [inner, inner])
         mlp.down_proj = Summed("down_proj", mlp.down_proj, ranks)
     assert isinstance(model.fc, nn.Linear)

@@ -20,6 +20,7 @@ from dflash_engine.ops.types import (
     Convolution,
     DraftSampling,
     Heads,
+    Markov,
     Projection,
     Requests,
     Selection,
@@ -88,6 +89,9 @@ class FusedOps(Ops):
             return gate_up(x, self._narrow, gated=True)
         return rows.cast(gate_up(x), self._dtype, gated=True)
 
+    def gate_heads(self, x: Tensor, gates: Tensor) -> Tensor:
+        return rows.gate_heads(x, gates, self._narrow)
+
     def add_norm(
         self,
         update: Tensor,
@@ -112,7 +116,7 @@ class FusedOps(Ops):
     def store_context(
         self,
         kv: Tensor,
-        k_norms: Tensor,
+        k_norms: Tensor | None,
         eps: float,
         frequencies: Tensor,
         scale: float,
@@ -161,5 +165,18 @@ class FusedOps(Ops):
         anchors: Tensor,
         codebooks: tuple[Tensor, Tensor],
         sampling: DraftSampling | None,
+        names: Tensor | None = None,
     ) -> Selection:
-        return Selection(*walk.walk(ids, scores, gates, first, anchors, codebooks, sampling))
+        return Selection(*walk.walk(ids, scores, gates, first, anchors, codebooks, sampling, names))
+
+    def markov_walk(
+        self,
+        candidates: Candidates,
+        drive: Tensor | None,
+        anchors: Tensor,
+        head: Markov,
+        sampling: DraftSampling | None,
+    ) -> Selection:
+        if candidates.ids is None or head.previous.shape[1] > walk.MAX_RANK:
+            return super().markov_walk(candidates, drive, anchors, head, sampling)
+        return Selection(*walk.markov_walk(candidates.ids, candidates.scores, drive, anchors, head, sampling))

@@ -139,7 +139,7 @@ class NativeOps(Ops):
     def store_context(
         self,
         kv: Tensor,
-        k_norms: Tensor,
+        k_norms: Tensor | None,
         eps: float,
         frequencies: Tensor,
         scale: float,
@@ -148,7 +148,7 @@ class NativeOps(Ops):
         owners: Tensor,
     ) -> None:
         requests, rows = [_long(x) for x in (step.row_starts, step.kept, step.lengths, owners)], kv.shape[0]
-        layers, rotary = kv.chunk(k_norms.shape[0], 1), None
+        layers, rotary = kv.chunk(sum(len(group.layer_ids) for group, _ in targets), 1), None
         for group, tables in targets:
             tables, places = tables.int().contiguous(), step.kept.new_empty((2, rows))
             sizes = tables.stride(0), tables.shape[1], owners.shape[0], rows, group.page_size, group.scratch_page
@@ -156,7 +156,7 @@ class NativeOps(Ops):
             positions, pool_rows = places.unbind()
             rotary = rotary or self.rotary(positions, frequencies, scale, kv.dtype)
             for layer, pool in zip(group.layer_ids, group.kv.unbind(), strict=True):
-                norm = k_norms[layer]
+                norm = None if k_norms is None else k_norms[layer]
                 heads = Heads(0, group.kind.kv_heads, group.kind.head_dim, norm, norm, eps)
                 self.store_block(layers[layer], heads, rotary, pool, pool_rows)
 

@@ -16,6 +16,7 @@ from dflash_engine.ops.types import (
     Convolution,
     DraftSampling,
     Heads,
+    Markov,
     Projection,
     Requests,
     Selection,
@@ -58,11 +59,14 @@ def split_qkv(qkv: Tensor, heads: Heads, rotary: tuple[Tensor, Tensor]) -> tuple
     return q, k, v
 
 
-def finish_context(kv: Tensor, k_norms: Tensor, eps: float, rotary: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def finish_context(
+    kv: Tensor, shape: tuple[int, int], k_norms: Tensor | None, eps: float, rotary: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
     """Normed, rotated keys and values, each [rows, layers, heads, size], from the projection of all layers."""
-    layers, size = k_norms.shape
+    layers, size = shape
     k, v = kv.unflatten(1, (layers, 2, -1, size)).unbind(2)
-    k = rms_norm(k, None, eps) * k_norms[:, None]
+    if k_norms is not None:
+        k = rms_norm(k, None, eps) * k_norms[:, None]
     return rotate(k.flatten(1, 2), rotary).view(v.shape), v
 
 
@@ -91,6 +95,12 @@ def pick(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | None) -> 
         return best
     drawn = draw(sampling.scale(scores), sampling.seeds[:, None], sampling.positions, ids)
     return torch.where(sampling.temperature[:, None] > 0, drawn, best)
+
+
+def pick_tokens(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | None) -> Tensor:
+    """`pick`, as tokens. `ids` broadcasts to `scores`."""
+    columns = pick(scores, ids, sampling)
+    return columns if ids is None else ids.expand_as(scores).gather(2, columns[..., None])[..., 0]
 
 
 class Ops:
@@ -125,6 +135,10 @@ class Ops:
         """silu(gate) * up, from a projection whose outputs are the gate and then up."""
         gate, up = gate_up(x).chunk(2, -1)
         return F.silu(gate) * up
+
+    def gate_heads(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Multiplies each head of `x` [rows, heads * size] by the softplus of `gates` [rows, heads], from `project`."""
+        return (x.view(*gates.shape, -1) * F.softplus(gates.float()).to(x.dtype)[..., None]).view(x.shape)
 
     def add_norm(
         self,
@@ -164,7 +178,7 @@ class Ops:
     def store_context(
         self,
         kv: Tensor,
-        k_norms: Tensor,
+        k_norms: Tensor | None,
         eps: float,
         frequencies: Tensor,
         scale: float,
@@ -179,7 +193,8 @@ class Ops:
         offsets = torch.arange(kv.shape[0], device=kv.device)[:, None] - step.row_starts
         kept, request = ((offsets >= 0) & (offsets < step.kept)).max(1)
         positions = (step.lengths - step.kept)[request] + offsets.gather(1, request[:, None])[:, 0]
-        k, v = finish_context(kv, k_norms, eps, self.rotary(positions, frequencies, scale, kv.dtype))
+        shape = sum(len(group.layer_ids) for group, _ in targets), 2 * len(frequencies)
+        k, v = finish_context(kv, shape, k_norms, eps, self.rotary(positions, frequencies, scale, kv.dtype))
         for group, tables in targets:
             rows = pool_rows(tables, owners[request], positions, group.page_size)
             rows = torch.where(kept, rows, group.scratch_page * group.page_size)
@@ -232,11 +247,13 @@ class Ops:
         anchors: Tensor,
         codebooks: tuple[Tensor, Tensor],
         sampling: DraftSampling | None,
+        names: Tensor | None = None,
     ) -> Selection:
         """DFlash2's left-to-right walk through the candidates `ids` [batch, drafts, count].
 
         A candidate gains sum(predecessors[previous pick] * gates[slot] * successors[candidate]) over its logit.
         `gates` comes from `project`, with a row for every slot of every block; the drafts start at slot `first`.
+        `names` are the candidates' tokens, if `ids` are only rows of the codebooks.
         """
         predecessors, successors = codebooks
         gates = gates.unflatten(0, (len(ids), -1)).narrow(1, first, ids.shape[1])
@@ -246,14 +263,51 @@ class Ops:
         edges += scores[:, :, None]
         requests = torch.arange(len(ids), device=ids.device)
         column = torch.zeros_like(requests)
-        columns, rows = [], []
+        names, columns, rows = ids if names is None else names, [], []
         for slot in range(ids.shape[1]):
             here = slice(slot, slot + 1)
             rows.append(edges[requests, slot, column])
             noise = sampling and sampling._replace(positions=sampling.positions[:, here])
-            column = pick(rows[-1][:, None], ids[:, here], noise)[:, 0]
+            column = pick(rows[-1][:, None], names[:, here], noise)[:, 0]
             columns.append(column)
-        return Selection(ids.gather(2, torch.stack(columns, 1)[..., None])[..., 0], torch.stack(rows, 1))
+        return Selection(names.gather(2, torch.stack(columns, 1)[..., None])[..., 0], torch.stack(rows, 1))
+
+    def markov_walk(
+        self,
+        candidates: Candidates,
+        drive: Tensor | None,
+        anchors: Tensor,
+        head: Markov,
+        sampling: DraftSampling | None,
+    ) -> Selection:
+        """DSpark's walk: a candidate gains following[candidate] . z, where z comes from the token before.
+
+        `drive` is float32 [batch, drafts, the mixer's outputs]. It gives the code's part of the confidence's logit.
+        """
+        (ids, scores), steps = candidates, []
+        token = anchors.clamp(0, len(head.previous) - 1)
+        state = scores.new_zeros((len(scores), head.previous.shape[1]))
+        for slot in range(scores.shape[1]):
+            code = query = head.previous[token].float()
+            if head.mixer is not None and drive is not None:
+                inputs = torch.cat([state, code], 1) if head.kind == "rnn" else code
+                mixed = F.linear(inputs, head.mixer.float()) + drive[:, slot]
+                if head.kind == "rnn":
+                    keep, fresh, out = mixed.chunk(3, 1)
+                    query, state = out.tanh(), torch.lerp(fresh.tanh(), state, keep.sigmoid())
+                else:
+                    query = code * mixed.sigmoid()
+            if ids is None:
+                bias = F.linear(query.to(head.following.dtype), head.following)
+                rows = torch.arange(len(head.following), device=token.device)
+            else:
+                rows = ids[:, slot : slot + 1]
+                bias = (head.following[rows[:, 0]].float() * query[:, None]).sum(2)
+            row = scores[:, slot] + bias
+            noise = sampling and sampling._replace(positions=sampling.positions[:, slot : slot + 1])
+            token = pick_tokens(row[:, None], rows if head.d2t is None else rows + head.d2t[rows], noise)[:, 0]
+            steps.append((token, row) if head.trust is None else (token, row, code @ head.trust.float()))
+        return Selection(*(torch.stack(column, 1) for column in zip(*steps, strict=True)))
 
 
 PLAIN = Ops()

@@ -92,3 +92,29 @@ class Selection(NamedTuple):
     """[batch, drafts]"""
     scores: Tensor
     """[batch, drafts, count]: the candidates' scores given the earlier picks, before temperature."""
+    confidence: Tensor | None = None
+    """[batch, drafts], from a family that has a head for it."""
+
+
+class Markov(NamedTuple):
+    """DSpark's heads. The part of each product that the hidden state gives comes apart, as `drive`."""
+
+    kind: str
+    previous: Tensor
+    """[vocab, rank]: the code of the token before."""
+    following: Tensor
+    """[head's rows, rank]"""
+    mixer: Tensor | None
+    """Gated: [rank, rank] on the code. rnn: [3 * rank, 2 * rank] on the state and the code."""
+    trust: Tensor | None
+    """[rank]: the confidence head's weights on the code."""
+    d2t: Tensor | None
+
+
+class Lattice(NamedTuple):
+    """What LiLiCorr reads beside the block."""
+
+    embeddings: Tensor
+    """[batch, drafts, count, hidden]: the candidates'."""
+    context: Tensor
+    """[batch, hidden]: each request's newest context row."""

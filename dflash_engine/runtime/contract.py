@@ -121,4 +121,4 @@ class StepOutput:
     proposal: Proposal | None = None
     """None means that the drafts were not sampled."""
     confidence: Tensor | None = None
-    """float32 [batch, drafts], if the host asked: the drafter's probability of each slot's likeliest token."""
+    """float32 [batch, drafts], if the host asked: a confidence head's estimate, or the likeliest token's chance."""

@@ -10,10 +10,12 @@ from dflash_engine.attention.select import Choice
 from dflash_engine.cache.pages import PageAllocator
 from dflash_engine.checks import check_int
 from dflash_engine.errors import UsageError
+from dflash_engine.ops.types import Candidates
 from dflash_engine.runtime.captured import CapturedStep, StepBuffers
 from dflash_engine.runtime.contract import Capacity, StepInput, StepOutput
 from dflash_engine.runtime.graphs import Graphs, Replayer
 from dflash_engine.runtime.step import DraftStep
+from dflash_engine.runtime.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Drafter:
         self.draft_tokens = step.draft_tokens
         self.scratch_slot = capacity.max_requests
         self._step = step
+        self._watchdog = Watchdog(capacity.max_requests, step.draft_tokens, step.stored.device)
         self._pages = PageAllocator(step.pool)
         self._reserved: dict[int, int] = {}
         self._captured: CapturedStep | None = None
@@ -94,6 +97,7 @@ class Drafter:
         if inputs.features.is_cuda and torch.cuda.is_current_stream_capturing():
             return self.run(inputs)
         self._check(inputs)
+        self._watchdog.see(inputs)
         if self._captured is not None:
             return self._captured(inputs)
         return self._step(inputs, min(max(self._reserved.values(), default=self._bound(inputs)), self._bound(inputs)))
@@ -109,6 +113,12 @@ class Drafter:
         """Commits the kept rows and drafts nothing."""
         self._check(inputs)
         self._step.ingest(inputs)
+
+    @torch.inference_mode()
+    def logits(self, inputs: StepInput, slots: int) -> Candidates:
+        """`run`, as far as the first slots' logits over the head's whole vocabulary, before any walk."""
+        self._check(inputs)
+        return self._step.logits(inputs, self._bound(inputs), slots)
 
     def _bound(self, inputs: StepInput) -> int:
         if inputs.page_tables is None:

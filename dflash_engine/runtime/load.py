@@ -21,7 +21,7 @@ from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.select import ops_for
 from dflash_engine.runtime.contract import Capacity, Target
 from dflash_engine.runtime.drafter import Drafter
-from dflash_engine.runtime.head import Head
+from dflash_engine.runtime.head import Head, with_own_tables
 from dflash_engine.runtime.recipes import choose_recipe
 from dflash_engine.runtime.step import DraftStep
 from dflash_engine.settings import Speculation
@@ -54,6 +54,21 @@ def _pool_shape(config: DrafterConfig, capacity: Capacity, dtype: torch.dtype) -
     )
 
 
+def workload_for(
+    config: DrafterConfig, capacity: Capacity, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+) -> Workload:
+    return Workload(
+        specs=attention_specs(config),
+        device=device,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        page_size=capacity.page_size,
+        max_requests=capacity.max_requests,
+        max_length=capacity.max_length,
+        block_size=config.block_size,
+    )
+
+
 def pool_bytes(
     config: DrafterConfig,
     capacity: Capacity,
@@ -75,13 +90,15 @@ def check_target(config: DrafterConfig, hidden_size: int, vocab_size: int, num_l
         for name, ours, theirs in (
             ("hidden_size", config.hidden_size, hidden_size),
             ("target_hidden_size", config.target_hidden_size, hidden_size),
-            ("vocab_size", config.vocab_size, vocab_size),
+            ("vocab_size", config.vocab_size or vocab_size, vocab_size),
             ("num_target_layers", config.num_target_layers or num_layers, num_layers),
         )
         if ours != theirs
     ]
     if max(config.target_layer_ids) >= num_layers:
         faults.append(f"target_layer_ids names layer {max(config.target_layer_ids)} of a target with {num_layers}")
+    if config.mask_token_id >= vocab_size:
+        faults.append(f"mask_token_id is {config.mask_token_id} in a vocabulary of {vocab_size}")
     if faults:
         raise CheckpointError(f"the drafter was made for another target: {'; '.join(faults)}")
 
@@ -107,10 +124,11 @@ class DrafterWeights:
         shard: bool | None = None,
         ops: Ops | None = None,
     ) -> None:
-        self._target, self._backend, self._confidence = target, backend_name(attention_backend), confidence
+        self._backend, self._confidence = backend_name(attention_backend), confidence
         speculation, dtype, device = Speculation.resolve(speculation), drafter_dtype(target.dtype), target.device
         config = source.config if isinstance(source, DraftModel) else read_config(source, overrides)
         check_target(config, target.hidden_size, target.vocab_size, target.num_layers)
+        config, self._target = replace(config, vocab_size=target.vocab_size), target
         self._recipe = recipe = choose_recipe(speculation, dtype, device, attention_backend)
         log.info("drafter: %s, block of %d, %s", config.family, config.block_size, recipe)
         model = (
@@ -119,7 +137,8 @@ class DrafterWeights:
         self._sharded = self._shard(model.requires_grad_(False), shard, recipe.weight_bytes(dtype))
         model.freeze(ops or ops_for(device, dtype, recipe.layers), recipe.layers)
         self.model, self._config, self._dtype = model, model.config, dtype
-        self._head = Head(target, model.ops, dtype, recipe.head)
+        self._target = with_own_tables(target, model)
+        self._head = Head(self._target, model.ops, dtype, recipe.head)
         self._speculation = replace(
             speculation,
             draft_tokens=count_drafts(config, speculation.draft_tokens),
@@ -150,22 +169,20 @@ class DrafterWeights:
         """A drafter with a new, empty pool. It replaces any earlier one of these weights."""
         model, target, speculation = self.model, self._target, self._speculation
         model.config = config = _windowed(self._config, speculation, capacity)
-        workload = Workload(
-            specs=attention_specs(config),
-            device=target.device,
-            dtype=self._dtype,
-            kv_dtype=self._recipe.kv or self._dtype,
-            page_size=capacity.page_size,
-            max_requests=capacity.max_requests,
-            max_length=capacity.max_length,
-            block_size=config.block_size,
-            out_dtype=model.ops.operand,
-        )
+        workload = workload_for(config, capacity, self._dtype, self._recipe.kv or self._dtype, target.device)
+        workload = replace(workload, out_dtype=model.ops.operand)
         choice = choose_backend(self._backend, workload, "drafter")
         pool = KVPool(_pool_shape(config, capacity, workload.kv_dtype), target.device)
         drafts, sampled = speculation.draft_tokens or config.draft_tokens, bool(speculation.sample_drafts)
-        step = DraftStep(model, target, self._head, pool, choice.backend, drafts, sampled, self._confidence)
-        settings = {"quantize": self._recipe.setting, "draft_tokens": drafts, "sample_drafts": sampled}
+        step = DraftStep(
+            model, target, self._head, pool, choice.backend, drafts, sampled, self._confidence, speculation.prune
+        )
+        settings = {
+            "quantize": self._recipe.setting,
+            "draft_tokens": drafts,
+            "sample_drafts": sampled,
+            "prune": speculation.prune,
+        }
         settings |= {"window": None if speculation.window == "auto" else speculation.window}
         drafter = Drafter(step, capacity, choice, settings | ({"shard": self._sharded} if target.ranks else {}))
         log.info("these options pin the drafter's choices: %s", json.dumps(drafter.settings))

@@ -42,7 +42,8 @@ def choose_recipe(speculation: Speculation, dtype: torch.dtype, device: torch.de
             recipe = _RECIPES["int8" if lacks_fp8 else "fp8"]
             # A backend that was asked for by name may not read fp8.
             return recipe if backend.upper() in ("AUTO", "TRITON") else recipe._replace(kv=None)
-        return Recipe(head="int8") if native_isa(device, dtype) else Recipe()
+        # With AVX2 a block's product is bound by arithmetic, and widening the weights only adds to it.
+        return Recipe() if native_isa(device, dtype) in (None, "avx2") else Recipe(head="int8")
     if lacks_fp8 and speculation.quantize in ("fp8", "int4"):
         raise UsageError(f"quantize={speculation.quantize!r} needs fp8 tensor cores, which this GPU lacks: use 'int8'")
     return _RECIPES[speculation.quantize]

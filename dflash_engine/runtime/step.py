@@ -1,18 +1,23 @@
 """One draft step as a function of tensors: fixed shapes, and no value read on the host."""
 
+from collections.abc import Callable
+from typing import cast
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dflash_engine.attention.base import AttentionBackend, Layout
 from dflash_engine.attention.paged import PagedPass
 from dflash_engine.cache.pool import KVPool, PageGroup
 from dflash_engine.models.drafter import DraftModel, attention_specs
 from dflash_engine.models.layers import paged_mixer
-from dflash_engine.ops.types import BlockShape, Candidates, DraftSampling, Requests, StepRows
+from dflash_engine.ops.types import BlockShape, Candidates, DraftSampling, Lattice, Requests, Selection, StepRows
 from dflash_engine.runtime.contract import Proposal, StepInput, StepOutput, Target
 from dflash_engine.runtime.head import Head
 
 _CONFIDENCE_CANDIDATES = 16
+_PRUNED_CANDIDATES = 32
 
 
 class DraftStep:
@@ -26,17 +31,21 @@ class DraftStep:
         draft_tokens: int,
         sample_drafts: bool,
         confidence: bool,
+        prune: bool,
     ) -> None:
         self.model, self.pool, self.backend = model, pool, backend
         self.draft_tokens, self.sample_drafts = draft_tokens, sample_drafts
         self._embed, self._head, self._confidence = target.embed, head, confidence
         self._ranks = target.ranks
+        self._count = model.candidates or (_PRUNED_CANDIDATES if prune else None)
         self._specs = attention_specs(model.config)
         self._dtype = model.norm.weight.dtype
         self._embedding_scale = model.config.input_embedding_scale or target.embedding_scale
         slots = pool.shape.slots
         self.stored = torch.zeros(slots + 1, dtype=torch.long, device=target.device)
         """Each slot's context length. The drafter counts positions itself, so a host's may start anywhere or repeat."""
+        self._newest = torch.zeros(slots + 1, model.config.hidden_size, dtype=self._dtype, device=target.device)
+        """Each slot's last context row, for a family that reads it."""
         self._requests = torch.arange(slots, device=target.device)
         self._shape = BlockShape(
             pool.shape.max_length, draft_tokens, model.config.mask_token_id, model.config.block_size
@@ -50,7 +59,11 @@ class DraftStep:
         requests = Requests(inputs.slots, inputs.row_starts, inputs.keep, inputs.anchors, inputs.starts, inputs.budget)
         rows = ops.begin_step(requests, self.stored, self._shape, self._embed)
         if len(inputs.features):
-            kv = model.project_kv(model.project(inputs.features.to(self._dtype), operand=True))
+            context = model.project(inputs.features.to(self._dtype), operand=not model.reads_lattice)
+            if model.reads_lattice:
+                last = context[(rows.row_starts + rows.kept - 1).clamp(0, len(context) - 1)]
+                self._newest[inputs.slots] = torch.where(rows.kept[:, None] > 0, last, self._newest[inputs.slots])
+            kv = model.project_kv(context)
             targets = [(group, self._tables(inputs, group)) for group in self.pool.groups]
             rotation = model.frequencies, model.rotary_scale
             ops.store_context(kv, model.k_norms, config.rms_norm_eps, *rotation, rows, targets, self._owners(inputs))
@@ -58,22 +71,20 @@ class DraftStep:
 
     def __call__(self, inputs: StepInput, bound: int) -> StepOutput:
         """`bound` is at least every request's context length after this step."""
-        model, rows = self.model, self.ingest(inputs)
+        rows = self.ingest(inputs)
         hidden = self._run_block(inputs, rows, bound)
         sampling = None
         if self.sample_drafts and inputs.temperature is not None and inputs.seeds is not None:
             sampling = DraftSampling(inputs.temperature, inputs.seeds, rows.lengths[:, None] + self._offsets)
-        count: int | None = model.candidates
-        if count == 1 and (sampling or self._confidence):
-            count = None if sampling else _CONFIDENCE_CANDIDATES
-        ids, logits = self._head(hidden, self._slots, count)
-        tokens, scores = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
+        ids, (tokens, scores, confidence) = self._select(inputs, hidden, sampling)
+        if self._confidence and confidence is None:
+            confidence = scores.softmax(-1).amax(-1)
 
         results = {
             "tokens": tokens,
-            "ids": ids if sampling else None,
+            "ids": ids.expand_as(scores) if sampling and ids is not None else None,
             "probs": sampling and sampling.scale(scores).softmax(-1),
-            "confidence": scores.softmax(-1).amax(-1).nan_to_num() if self._confidence else None,
+            "confidence": confidence.nan_to_num() if self._confidence and confidence is not None else None,
         }
         found = {name: x for name, x in results.items() if x is not None}
         if self._ranks is not None:
@@ -85,6 +96,30 @@ class DraftStep:
             proposal=sampling and Proposal(found.get("ids"), found["probs"]),
             confidence=found.get("confidence"),
         )
+
+    def logits(self, inputs: StepInput, bound: int, slots: int) -> Candidates:
+        hidden = self._run_block(inputs, self.ingest(inputs), bound)
+        return Candidates(
+            self.model.target_ids(None), self.model.adjust(self._head(hidden, self._slots[:slots], None).scores)
+        )
+
+    def _select(
+        self, inputs: StepInput, hidden: Tensor, sampling: DraftSampling | None
+    ) -> tuple[Tensor | None, Selection]:
+        """The candidates, as the target's ids, and the picks among them."""
+        model, count = self.model, self._count
+        if model.reads_lattice and count is not None:
+            found = self._head.log_probs(hidden, self._slots, count, model.adjust)
+            assert found.ids is not None
+            rows = F.embedding(found.ids, self._embed) if isinstance(self._embed, Tensor) else self._embed(found.ids)
+            select = cast(Callable[..., Selection], model.select)
+            lattice = Lattice(rows.to(self._dtype), self._newest[inputs.slots])
+            return found.ids, select(found, hidden, inputs.anchors, sampling, lattice)
+        if count == 1 and (sampling or self._confidence):
+            count = None if sampling else _CONFIDENCE_CANDIDATES
+        ids, logits = self._head(hidden, self._slots, count)
+        selection = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
+        return model.target_ids(ids) if sampling else None, selection
 
     def _run_block(self, inputs: StepInput, rows: StepRows, bound: int) -> Tensor:
         model, ops, shape = self.model, self.model.ops, rows.positions.shape

@@ -57,6 +57,8 @@ def _fuse(layer: Any, eps: float) -> DecoderLayer:
 class FusedNetwork:
     """Takes the layers out of `model` one at a time, so that only one is ever held twice."""
 
+    recurrent = ()
+
     def __init__(self, model: Any, taps: Sequence[int], ops: Ops, weights: SourceWeights) -> None:
         body, config = model.model, model.config
         self._taps, self._ops, self._eps = tuple(taps), ops, config.rms_norm_eps

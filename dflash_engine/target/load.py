@@ -11,7 +11,7 @@ from dflash_engine.checkpoints.files import Source, find_file, require_file, spl
 from dflash_engine.errors import CheckpointError, UsageError, first_line
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
 @contextmanager
@@ -36,20 +36,28 @@ def load_config(source: Source) -> PreTrainedConfig:
 
 def check_layer_types(config: PreTrainedConfig, name: object) -> None:
     if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
-        raise CheckpointError(
-            f"the target {name} has {', '.join(others)} layers: only full and sliding attention can be rolled back"
-        )
+        raise CheckpointError(f"the target {name} has {', '.join(others)} layers: their state cannot be rolled back")
 
 
-def load_weights(source: Source, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def load_weights(
+    source: Source, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, device_map: Any = None
+) -> PreTrainedModel:
+    """`device_map` is transformers', and replaces `device`."""
     with _loading(source) as arguments:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            **arguments, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
+            **arguments,
+            config=config,
+            dtype=dtype,
+            device_map=device_map,
+            use_safetensors=True,
+            output_loading_info=True,
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"the target {source} lacks {len(missing)} tensors, such as {missing[0]}")
-    return model.to(device).eval().requires_grad_(False)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UsageError(f"the device map offloads part of {source}: the whole target must fit the devices")
+    return (model.to(device) if device_map is None else model).eval().requires_grad_(False)
 
 
 def load_tokenizer(source: Source) -> Any:

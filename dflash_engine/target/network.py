@@ -14,6 +14,7 @@ from dflash_engine.attention.paged import PagedPass
 from dflash_engine.config import Mask
 from dflash_engine.errors import CheckpointError, first_line
 from dflash_engine.ops.plain import write_rows
+from dflash_engine.target.recurrent import DeltaNet, is_delta_net
 
 _IMPLEMENTATION = "block_drafter"
 """transformers takes any name that holds "flash" for a kernel to download."""
@@ -52,13 +53,14 @@ class TransformersNetwork:
         self._config = model.config.get_text_config()
         self._tapped: dict[int, Tensor] = {}
         # A state outside attention that the config does not declare fails `check`.
-        if not model.is_backend_compatible():
+        if not (model.is_backend_compatible() or any(map(is_delta_net, model.modules()))):
             raise self._refusal("it does not use transformers' attention interface")
         self.probe_tokens = list(range(1, _PROBE_TOKENS + 1))
         ids = torch.tensor([self.probe_tokens], device=model.device)
         model.set_attn_implementation("eager")
-        self._expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+        self._expected = model(input_ids=ids, use_cache=False).logits[0, -1].float().to(model.device)
         model.set_attn_implementation(_IMPLEMENTATION)
+        self.recurrent = self._replace_recurrent_layers()
         self.specs: list[AttentionSpec] = []
         try:
             self._call(ids[0], ids[0], ids[0, :1], self._discover)
@@ -67,6 +69,17 @@ class TransformersNetwork:
         if not self.specs:
             raise self._refusal("it has no attention layers")
         self._hook_taps()
+
+    def _replace_recurrent_layers(self) -> list[DeltaNet]:
+        layers = []
+        for parent in list(self._model.modules()):
+            for name, child in parent.named_children():
+                if is_delta_net(child):
+                    layers.append(DeltaNet(child))
+                    setattr(parent, name, layers[-1])
+        if len(layers) != (getattr(self._config, "layer_types", None) or []).count("linear_attention"):
+            raise self._refusal("its recurrent layers are not Qwen's Gated DeltaNet")
+        return layers
 
     def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(f"a {self._model.config.model_type} target cannot be rolled back or paged: {reason}")
@@ -84,7 +97,7 @@ class TransformersNetwork:
         if mask is not None or options.get("position_bias") is not None or not getattr(module, "is_causal", True):
             raise self._refusal("it adds a mask or a bias of its own to attention")
         window = getattr(self._config, "sliding_window", None)
-        if types := getattr(self._config, "layer_types", None):
+        if types := [kind for kind in getattr(self._config, "layer_types", None) or () if kind != "linear_attention"]:
             window = window if types[len(self.specs) % len(types)] == "sliding_attention" else None
         spec = AttentionSpec(
             heads=q.shape[1],
@@ -137,9 +150,11 @@ class TransformersNetwork:
 
         def attention(_module: nn.Module, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> Tensor:
             layer = next(layers)
-            write_rows(*paged.destinations[layer], k.to(q.dtype), v.to(q.dtype))
-            return paged.attend(layer, q.contiguous(), sinks)
+            # Under a device map the layer may lie on another GPU than the pool.
+            write_rows(*paged.destinations[layer], k.to(ids.device, q.dtype), v.to(ids.device, q.dtype))
+            sinks = None if sinks is None else sinks.to(ids.device)
+            return paged.attend(layer, q.to(ids.device).contiguous(), sinks).to(q.device)
 
         logits = self._call(ids, positions, rows, attention)
         tapped, self._tapped = self._tapped, {}
-        return logits, [tapped[tap] for tap in self._taps]
+        return logits.to(ids.device), [tapped[tap].to(ids.device) for tap in self._taps]

@@ -27,6 +27,7 @@ from dflash_engine.runtime.recording import Recordings
 from dflash_engine.target.fused import FusedNetwork, can_fuse
 from dflash_engine.target.memory import SourceWeights
 from dflash_engine.target.network import TransformersNetwork
+from dflash_engine.target.recurrent import Run
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,10 @@ class TargetRunner:
         dense_head = head.weight if type(head) is nn.Linear and head.bias is None else None
         if self.device.type == "cpu" and dense_head is not embed.weight and not borrowed:
             dense_head = None  # Packing replaces it, and a second copy is not worth its memory.
+        self._spread = len({weight.device for weight in model.parameters()}) > 1
+        if self._spread:
+            # The drafter needs both tables on its own device.
+            repack, dense_head = False, None if dense_head is None else dense_head.to(self.device)
         ops, weights = ops_for(self.device, self.dtype), SourceWeights(None if borrowed else model)
         self._network: FusedNetwork | TransformersNetwork
         if repack and can_fuse(model):
@@ -73,8 +78,8 @@ class TargetRunner:
             self._network = TransformersNetwork(model, taps)
             _pack_projections(list(model.modules()) if repack else [], ops, weights)
         self.parts = Target(
-            embed=embed.weight.detach(),
-            head=model.get_output_embeddings(),
+            embed=embed.weight.detach().to(self.device),
+            head=(lambda x: head(x).to(x.device)) if self._spread else model.get_output_embeddings(),
             hidden_size=text.hidden_size,
             vocab_size=text.vocab_size,
             num_layers=text.num_hidden_layers,
@@ -90,6 +95,11 @@ class TargetRunner:
     def token_bytes(self) -> int:
         """K/V bytes for one token."""
         return sum(2 * spec.kv_heads * spec.head_dim for spec in self._network.specs) * self.dtype.itemsize
+
+    @property
+    def slot_bytes(self) -> int:
+        """Recurrent state for one request."""
+        return sum(layer.slot_bytes for layer in self._network.recurrent)
 
     def allocate(self, capacity: Capacity, block_size: int) -> None:
         """A verify pass has up to `block_size` rows a request, which may overhang the length limit."""
@@ -115,6 +125,8 @@ class TargetRunner:
         )
         self._backend, self._graphs = _backend_for(workload), None
         self._pool = KVPool(shape, self.device)
+        for layer in self._network.recurrent:
+            layer.allocate(shape.slots + 1, block_size)
         self.pages = PageAllocator(self._pool)
         if isinstance(network := self._network, TransformersNetwork):
             tokens = network.probe_tokens
@@ -126,7 +138,7 @@ class TargetRunner:
     def capture(self, widths: Sequence[int]) -> None:
         """Captures the passes in which every request has one of these numbers of rows, where that is possible."""
         slots, on_gpu = self._pool.shape.slots, self.device.type == "cuda"
-        if self._backend.pays_for_bound or not (on_gpu or self._network.has_fixed_shapes):
+        if self._spread or self._backend.pays_for_bound or not (on_gpu or self._network.has_fixed_shapes):
             return
         # On a CPU, padding is work and a recording is free.
         graphs: Replayer[PassOutput] = Graphs(self.device) if on_gpu else Recordings()
@@ -169,10 +181,11 @@ class TargetRunner:
         sizes, pool = [batch.size for batch in batches], self._pool
         slots, starts, ids = packed.tensor_split([sum(sizes), 2 * sum(sizes)])
         layouts: dict[Any, list[Layout]] = {group: [] for group in pool.groups}
-        all_positions = []
+        all_positions, runs = [], []
         for batch, owners, lengths in zip(batches, slots.split(sizes), starts.split(sizes), strict=True):
             positions = lengths[:, None] + torch.arange(batch.width, device=self.device)
             all_positions.append(positions.view(-1))
+            runs.append(Run(owners, lengths, batch.width))
             for group, parts in layouts.items():
                 layout = Layout(
                     tables=group.tables,
@@ -183,6 +196,8 @@ class TargetRunner:
                     bound=batch.bound,
                 )
                 parts.append(layout)
+        for layer in self._network.recurrent:
+            layer.runs = runs
         paged = PagedPass(self._backend, self._network.specs, pool, layouts)
         # Rows past the limit are thrown away, but they must not index past a table of positions.
         logits, taps = self._network(ids, torch.cat(all_positions).clamp_(max=self._limit - 1), rows, paged)
@@ -214,4 +229,8 @@ def _pack_projections(parents: list[nn.Module], ops: Ops, weights: SourceWeights
                     weights.discard(child)
 
 
-_CALLED_ONLY = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")} | {"lm_head"}
+_CALLED_ONLY = (
+    {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")}
+    | {"in_proj_qkv", "in_proj_z"}
+    | {"lm_head"}
+)

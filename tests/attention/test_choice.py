@@ -41,7 +41,7 @@ def auto(monkeypatch, caplog):
 
 def test_auto_passes_over_what_is_missing_or_disagrees(auto, caplog):
     assert auto(MISSING=lambda _: library.load_library("absent", "extra"), WRONG=Causal, RIGHT=TorchBackend) == "RIGHT"
-    assert "pip install 'dflash-engine[extra]'" in caplog.text
+    assert "pip install extra" in caplog.text
     assert "WRONG cannot run: it disagrees with the plain definition" in caplog.text
     assert "layers [0] are non-causal, 11 keys back from each query, by RIGHT" in caplog.text
 

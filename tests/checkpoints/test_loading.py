@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,12 +67,15 @@ def test_every_tensor_moves_the_output(config):
     work = [(0, features(12), 12, 9)]
 
     def proposal(model):
-        return Host(drafter_for(config, model=model)).step(work, temperature=1.0).proposal.probs
+        out = Host(drafter_for(config, model=model, confidence=True)).step(work, temperature=1.0)
+        return torch.cat([out.proposal.probs.log().flatten(), out.confidence.flatten(), out.tokens.flatten()])
 
     before = proposal(network(config))
     for name in network(config).checkpoint_tensors():
         model = network(config)
-        (tensor := model.checkpoint_tensors()[name]).add_(0.1 * torch.randn_like(tensor))
+        (tensor := model.checkpoint_tensors()[name]).add_(
+            0.1 * torch.randn_like(tensor) if tensor.is_floating_point() else 1
+        )
         assert (proposal(model) - before).abs().max() > 1e-4, name
 
 
@@ -80,7 +84,7 @@ def test_spellings_resolve_alike():
     moved = raw_config(
         block_size=None, rope_theta=None, rope_parameters={"rope_theta": 1e4}, dflash_config={"block_size": 4}
     )
-    assert vars(resolve_config(moved)) | {"options": None} == vars(usual) | {"options": None}
+    assert replace(resolve_config(moved), options={}) == replace(usual, options={})
     for flag in ("sample_from_anchor", "query_zero_predicts_next", "shift_label"):
         assert resolve_config(raw_config(dflash_config={flag: True})).draft_tokens == usual.draft_tokens + 1 == 4
 
@@ -104,11 +108,10 @@ def test_each_layer_has_its_own_mask(changes, causal, windows):
     [
         ({"rope_parameters": {"rope_theta": 5.0}}, "disagree"),
         ({"rope_theta": None}, "does not give rope_theta"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.1}, "partial_rotary_factor"),
         ({"hidden_size": 10**9}, "hidden_size must be an integer from 1 to"),
         ({"dflash_config": {"target_layer_ids": [0, 4]}}, "target_layer_ids"),
         ({"dflash_config": {"mask_token_id": 224}}, "mask_token_id"),
-        ({"dflash_config": {"markov_rank": 8}}, "DSpark is not supported"),
     ],
 )
 def test_a_bad_config_names_its_key(changes, message):

@@ -102,7 +102,7 @@ def test_draft_lengths(pair, caplog, asked, given):
     [result] = llm.generate(batch, greedy(13))
     assert result.token_ids == answers[tuple(batch[0])]
     assert set(result.accept_lengths) == {given + 1}
-    assert ("is cut to 3" in caplog.text) == (asked > given)
+    assert ("are cut to 3" in caplog.text) == (asked > given)
 
 
 @pytest.mark.device
@@ -140,6 +140,24 @@ def test_an_interrupt_or_a_closed_stream_leaves_the_engine_usable(pair, monkeypa
 def test_bad_prompts(llm, prompt, message):
     with pytest.raises(UsageError, match=message):
         llm.generate([[1], prompt])
+
+
+@pytest.mark.parametrize("drafts", [True, False])
+def test_a_hybrid_prefills_in_long_chunks_and_resumes_after_preemption(tmp_path, drafts):
+    batch = prompts(150, 70, 2)
+    answers = answers_of(save_target(tmp_path / "target", "qwen3_5_text"), batch, 40)
+    llm = tiny_llm(tmp_path / "target", save_drafter(tmp_path / "drafter") if drafts else None, kv_cache_tokens=256)
+    if drafts:
+        script_drafts(llm, answers, cycle([3, 0, 2, 1, 3]))
+    assert tokens(llm.generate(batch, greedy(40))) == list(answers.values())
+    assert llm.engine.scheduler.preemptions
+
+
+@pytest.mark.device
+def test_a_device_map(pair):
+    pytest.importorskip("accelerate")
+    llm, batch = tiny_llm(pair.target, pair.drafter, device=DEVICE, device_map="auto"), prompts(9, 4)
+    assert tokens(llm.generate(batch, greedy(8))) == list(answers_of(pair.model, batch, 8).values())
 
 
 def test_a_recurrent_target_is_refused(tmp_path):

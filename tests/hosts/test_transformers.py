@@ -63,7 +63,7 @@ def compare(model, drafter, lengths, **options):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "mixtral", "qwen3_5_text"])
 def test_same_tokens_in_fewer_passes(tmp_path, drafter, kind):
     model = save_target(tmp_path, kind).to(DEVICE)
     assert compare(model, drafter, [13]) == 10

@@ -50,7 +50,7 @@ def test_drafts_probabilities_and_confidence_under_graphs(config):
     if DEVICE.type == "cpu":
         drafter.capture(Tapes())
     plain, runner = Host(drafter_for(config, confidence=True)), Runner()
-    logits = DraftLogits(table := torch.full((4, 3, 224), -torch.inf, device=DEVICE))
+    logits = DraftLogits(table := torch.full((4, drafter.draft_tokens, 224), -torch.inf, device=DEVICE))
     for work in script(config):
         work = [item for item in work if item[0] != drafter.scratch_slot]
         arguments = runner.arguments(work)
@@ -63,7 +63,7 @@ def test_drafts_probabilities_and_confidence_under_graphs(config):
         assert out.tokens.tolist() == expected.tokens.tolist()
         assert error(out.confidence, expected.confidence) < 1e-3
         ids, probs = expected.proposal.ids, expected.proposal.probs
-        dense = probs if ids is None else torch.zeros(len(work), 3, 224).scatter_(2, ids, probs)
+        dense = probs if ids is None else torch.zeros(*ids.shape[:2], 224).scatter_(2, ids, probs)
         for row, (slot, *_) in enumerate(work):
             if TEMPERATURE[slot]:
                 assert error((table[slot] / TEMPERATURE[slot]).softmax(1), dense[row]) < 1e-3

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support import run_python
-from tests.support.full_size import meta_step
+from tests.support.full_size import meta_step, weight_bytes
 
 SHARED_MEMORY = 227 * 1024
 
@@ -30,14 +30,22 @@ def test_weights_read():
     assert 0.85e9 < sum(read) < 1.0e9
 
 
+@pytest.mark.parametrize(("shape", "most"), [("dspark-8b", 55), ("laguna-xs", 75), ("lilicorr", 215)])
+def test_a_head_adds_few_bytes(shape, most):
+    tape = meta_step(shape, "fp8")
+    assert len(tape.calls) <= most
+    assert weight_bytes(tape) < 1.15 * weight_bytes(meta_step(shape, "fp8", family="dflash"))
+
+
 @pytest.mark.parametrize("chip", [90, 100])
 @pytest.mark.parametrize(
     "steps",
     [
         [["qwen3-8b", "int4", 1], ["qwen3-8b", "int4", 8], ["qwen3-8b", None, 1], ["qwen3-8b", None, 32]],
         [["qwen3.8-27b", "fp8", 1, True], ["qwen3.8-27b", "fp8", 32], ["qwen3-8b", "int8", 1]],
+        [["dspark-8b", "fp8", 1, True], ["laguna-xs", "fp8", 1], ["lilicorr", "fp8", 1]],
     ],
-    ids=["dflash", "dflash2"],
+    ids=["dflash", "dflash2", "other heads"],
 )
 def test_kernels_compile_without_spills(chip, steps):
     kernels = json.loads(run_python("-m", "tests.support.full_size", str(chip), json.dumps(steps)))

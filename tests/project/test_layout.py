@@ -18,7 +18,7 @@ LAYERS = [
     "runtime",
     "target",
     "engine",
-    "hosts",
+    "hosts inspection",
     "cli __init__ __main__",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}

@@ -12,6 +12,7 @@ from tests.support import DEVICE, error
 from tests.support.drafters import CAPACITY, CONFIGS, Host, drafter_for, script
 from tests.support.tape import Tapes
 
+PRUNED = Speculation(quantize=None, sample_drafts=True)
 FAMILIES = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 
@@ -33,11 +34,15 @@ def live(drafter, work):
 @pytest.mark.device
 @FAMILIES
 def test_kernels_draft_what_the_plain_definitions_do(config):
-    ours, plain = Host(fused(config, cuda_graphs=False)), Host(drafter_for(config, ops=PLAIN))
+    ours, plain = (
+        Host(fused(config, cuda_graphs=False, confidence=True)),
+        Host(drafter_for(config, ops=PLAIN, speculation=PRUNED, confidence=True)),
+    )
     for work, temperature in zip(script(config), (None, 1.0, 0.7, None), strict=True):
         actual, expected = (host.step(work, temperature=temperature) for host in (ours, plain))
         rows = live(plain.drafter, work)
         assert actual.tokens[rows].tolist() == expected.tokens[rows].tolist()
+        assert error(actual.confidence[rows], expected.confidence[rows]) < 1e-4
         if temperature:
             assert error(actual.proposal.probs[rows], expected.proposal.probs[rows]) < 1e-4
 

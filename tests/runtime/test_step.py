@@ -46,8 +46,9 @@ def test_chunked_prefill(chunk):
     assert error(probs(host, [(2, last, len(last), 9)])[0], afresh(DFLASH, prompt, 9)) < 1e-4
 
 
-@FAMILIES
-def test_the_stateless_layer_drafts_what_the_step_does(config):
+@pytest.mark.parametrize("family", ["dflash", "dflash2", "laguna"])
+def test_the_stateless_layer_drafts_what_the_step_does(family):
+    config = CONFIGS[family]
     model, target, context = network(config), target_for(config), features(20)
     keys, values = model.context_kv(model.project(context), torch.arange(20))
     positions = torch.arange(20, 24)

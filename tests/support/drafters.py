@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from dflash_engine import Capacity, DrafterConfig, StepInput, Target, build_model, load_drafter
+from dflash_engine.config import LILICORR_KEYS
 
 DFLASH = DrafterConfig(
     family="dflash",
@@ -24,7 +25,16 @@ DFLASH = DrafterConfig(
     rope_theta=10000.0,
 )
 DFLASH2 = replace(DFLASH, family="dflash2", conv_kernel_size=2, conv_group_size=8, selector_rank=32, selector_top_k=4)
-CONFIGS = {"dflash": DFLASH, "dflash2": DFLASH2}
+DSPARK = replace(DFLASH, family="dspark", shifted=True, markov_rank=24, confidence_head=True)
+LATTICE = dict(zip(LILICORR_KEYS, (4, 32, 1, 2, 16, 2.0, 1e-4, 8.0), strict=True))
+CONFIGS = {
+    "dflash": DFLASH,
+    "dflash2": DFLASH2,
+    "dspark-gated": replace(DSPARK, markov_head_type="gated", draft_vocab_size=96, own_head=True, own_embedding=True),
+    "dspark-rnn": replace(DSPARK, markov_head_type="rnn", qk_norm=False),
+    "laguna": replace(DFLASH, family="laguna"),
+    "lilicorr": replace(DFLASH2, family="lilicorr", attention_sinks=True, **LATTICE),
+}
 CAPACITY = Capacity(max_requests=4, max_length=96, pool_tokens=384, page_size=8)
 
 
@@ -43,7 +53,10 @@ def randomise(module, seed=0):
 
 
 def network(config):
-    return randomise(build_model(config))
+    model = randomise(build_model(config))
+    if model.d2t is not None:
+        model.d2t.copy_(torch.arange(len(model.d2t)) + 3)
+    return model
 
 
 def target_for(config, dtype=torch.float32, device="cpu"):

@@ -52,6 +52,20 @@ def meta_step(shape, precision, batch=1, sampled=False, launch=skip, **changes):
     return tape
 
 
+def weight_bytes(tape):
+    """What a step's products read, and the rows that its walk gathers."""
+    total = 0
+    for call in tape.calls:
+        kernel, _, *arguments = call.args
+        if getattr(kernel, "__name__", "") == "_matmul":
+            total += sum(x.nbytes for x in arguments[1:5] if x is not None)
+        elif getattr(kernel, "__name__", "") == "_markov_walk":
+            total += arguments[0].numel() * arguments[5][0].nbytes
+        elif getattr(kernel, "overloadpacket", None) in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+            total += sum(x.nbytes for x in call.args[1])
+    return total
+
+
 def compiler_for(capability, kernels):
     """A launch that only compiles, with the specialisation of a real one, and adds the result to `kernels`."""
     target = GPUTarget("cuda", capability, 32)

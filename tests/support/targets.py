@@ -26,6 +26,10 @@ SIZES = {
 }
 _MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _EXPERTS = {"num_experts_per_tok": 2}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
+}
 TARGETS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 9},
@@ -44,6 +48,9 @@ TARGETS = {
     "gemma3_text": _MIXED,
     "gpt_oss": {"num_local_experts": 4, **_EXPERTS, **_MIXED},
     "phi3": {},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_next": _HYBRID
+    | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, **_EXPERTS},
 }
 
 

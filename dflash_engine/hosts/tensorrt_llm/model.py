@@ -51,6 +51,8 @@ class WorkerModel(nn.Module):
             raise UsageError(
                 f"dflash-engine reads the worker's dense pools: set attention_backend: VANILLA, not {backend}"
             )
+        if config.family in ("dspark", "lilicorr") or config.has_draft_vocabulary:
+            raise UsageError(f"the DFlash worker has no place for the head of this {config.family} drafter")
         self._speculation, self._dtype = speculation, drafter_dtype(target.dtype)
         self._target_dtype, self._specs = target.dtype, attention_specs(config)
         self.block_size, self.mask_token_id = config.block_size, config.mask_token_id
@@ -126,7 +128,9 @@ class WorkerModel(nn.Module):
             for pool, x in zip(pools, block, strict=True):
                 pool.index_copy_(0, rows[layer].view(-1), x.flatten(0, 1).to(pool.dtype))
             layout = replace(first, tables=tables[layer], block_rows=rows[layer])
-            return self._attention.attend(self._specs[layer], layout, q.to(ctx_k_cache.dtype), pools, None)
+            return self._attention.attend(
+                self._specs[layer], layout, q.to(ctx_k_cache.dtype), pools, self.network.sinks(layer)
+            )
 
         embeddings = noise_embedding.to(self._dtype)
         if self._config.input_embedding_scale is not None:

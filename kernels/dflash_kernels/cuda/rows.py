@@ -133,3 +133,23 @@ def cast(x: Tensor, dtype: torch.dtype, *, gated: bool = False) -> Tensor:
     out = x.new_empty((rows, width), dtype=dtype)
     launch(_cast, (rows, triton.cdiv(width, 1024)), x.contiguous(), out, width, gated)
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate_heads(
+    x_at: tensor, gates_at: tensor, out_at: tensor, rows: tensor,
+    HEADS: constexpr, SIZE: constexpr, PARTS: constexpr, OVERLAP: constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    real, place = column < HEADS * SIZE, row * (HEADS * SIZE) + column
+    begin(OVERLAP)
+    gate = get(gates_at + row * HEADS + column // SIZE, real, rows * HEADS, PARTS)
+    put(out_at + place, get(x_at + place, real) * (tl.maximum(gate, 0) + tl.log(1 + tl.exp(-tl.abs(gate)))), real)
+
+
+def gate_heads(x: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each head of `x` [rows, heads * size] times the softplus of its gate."""
+    (rows, width), heads, out = x.shape, gates.shape[-1], x.new_empty(x.shape, dtype=dtype)
+    sizes = heads, width // heads, parts_of(gates)
+    launch(_gate_heads, (rows, triton.cdiv(width, 1024)), x.contiguous(), gates, out, rows, *sizes)
+    return out

@@ -116,6 +116,8 @@ def _store_context(
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     head = tl.program_id(2) * HEADS + tl.arange(0, HEADS)[:, None]
     layer = tl.load(layers_at + index)
+    if norms_at is not None:
+        norms_at += layer * SIZE
     begin(OVERLAP)
     request = -1
     for first in range(0, batch, 128):
@@ -131,13 +133,13 @@ def _store_context(
             _finish(
                 kv_at + (row * LAYERS + layer) * WIDTH + place, rows * (LAYERS * WIDTH),
                 pool_at + index * layer_stride + (page * PAGE + position % PAGE) * WIDTH + place, head < KV,
-                norms_at + layer * SIZE, eps, frequencies_at, position, scale, half == 0, PARTS, SIZE, HALF,
+                norms_at, eps, frequencies_at, position, scale, half == 0, PARTS, SIZE, HALF,
             )  # fmt: skip
 
 
 def store_context(
     kv: Tensor,
-    norms: Tensor,
+    norms: Tensor | None,
     eps: float,
     rotation: tuple[Tensor, float],
     requests: tuple[Tensor, Tensor, Tensor, Tensor],
@@ -156,5 +158,5 @@ def store_context(
         (rows, len(layers), triton.cdiv(heads, _HEADS)),
         *(kv, norms, rotation[0], *(x.contiguous() for x in requests), tables, layers, pool),
         *(pool.stride(0), tables.stride(0), rows, len(requests[1]), eps, float(rotation[1])),
-        *(len(norms), heads, size, page_size, parts_of(kv), _HEADS, at_least(size // 2)),
+        *(kv.shape[-1] // (2 * heads * size), heads, size, page_size, parts_of(kv), _HEADS, at_least(size // 2)),
     )

@@ -1,0 +1,1 @@
+"""What a checkpoint is, and whether it is being read rightly."""
