@@ -91,7 +91,7 @@ def test_acceptance_benchmark(talker, tmp_path, capsys):
     arguments = [*models_of(talker), "--num-prompts", "2", "--max-tokens", "9", "--speculation", "published"]
     assert acceptance.main([*arguments, "--peers", "--json", "--plot", str(tmp_path / "plot.svg")]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert len(report["results"]) == 5
+    assert len(report["results"]) == 6
     assert {(row["tokens"], row["same_answers"]) for row in report["results"].values()} == {(18, "2 of 2")}
     assert report["tau"] == report["results"]["dflash"]["tau"] == pytest.approx(1 + sum(report["acceptance_by_slot"]))
     assert "<svg" in (tmp_path / "plot.svg").read_text()

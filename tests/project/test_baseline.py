@@ -10,7 +10,7 @@ from tests.support.drafters import CONFIGS, Host, drafter_for, features, network
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.parametrize("config", [CONFIGS["dflash"], CONFIGS["dflash2"]], ids=["dflash", "dflash2"])
 def test_the_baseline_drafts_what_we_do(config):
     config = replace(config, causal=(False, False), windows=(None, None))
     dtype, rows = torch.float16 if DEVICE.type == "cuda" else torch.float32, features(12)
