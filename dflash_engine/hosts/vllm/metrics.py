@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
+from multiprocessing import parent_process
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,9 +30,10 @@ class _Reports:
         yield from merged.values()
 
 
+@cache
 def listen() -> None:
-    """Call it before the workers start."""
-    if _FOLDER not in os.environ:
+    """Call it before the workers start. A server that another program started must not share that one's folder."""
+    if parent_process() is None:
         REGISTRY.register(reports := _Reports())
         os.environ[_FOLDER] = reports.folder.name
 
