@@ -58,7 +58,9 @@ def step_inputs(drafter: Drafter, batch: int, context: int) -> StepInput:
     )
 
 
-def make_drafter(shape: str, target: Target, backend: str, precision: str, batch: int, context: int) -> Drafter:
+def make_drafter(
+    shape: str, target: Target, backend: str, precision: str, batch: int, context: int, nodes: int = 0
+) -> Drafter:
     page_size = _PAGE_SIZES.get(backend.upper(), 64)
     length = -(-context // page_size) * page_size
     capacity = Capacity(
@@ -69,7 +71,9 @@ def make_drafter(shape: str, target: Target, backend: str, precision: str, batch
         target,
         capacity,
         attention_backend=backend,
-        speculation=Speculation(quantize=PRECISIONS[precision]),
+        speculation=Speculation(quantize=PRECISIONS[precision], window=None, draft_tokens=nodes or "block"),
+        trees=nodes > 0,
+        history=torch.randint(1000, (batch, length + 1), dtype=torch.int32, device=target.device) if nodes else None,
         cuda_graphs=False,
     )
     for layer in drafter.pool.layers:
@@ -88,7 +92,9 @@ def _measure(shape: str, options: argparse.Namespace, ceilings: Ceilings) -> Ite
         del step
     for backend, precision in product(options.backend, options.precision):
         try:
-            drafter = make_drafter(shape, target, backend, precision, max(options.batch), max(options.context))
+            drafter = make_drafter(
+                shape, target, backend, precision, max(options.batch), max(options.context), options.tree
+            )
         except BackendError as error:
             print(f"{shape}, {precision}: {error}")
             continue
@@ -99,7 +105,7 @@ def _measure(shape: str, options: argparse.Namespace, ceilings: Ceilings) -> Ite
                 "precision": precision,
                 "batch": batch,
                 "context": context,
-                "ms": 1000 * graph_seconds(partial(drafter.step, step_inputs(drafter, batch, context))),
+                "ms": 1000 * graph_seconds(partial(drafter.run, step_inputs(drafter, batch, context))),
                 "baseline_ms": 1000 * baselines[batch, context] if baselines else None,
                 "roofline_ms": 1000 * roofline(config, PRECISIONS[precision], batch, context, ceilings),
             }
@@ -113,6 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--context", nargs="+", type=int, default=[1024, 8192, 32768])
     parser.add_argument("--backend", nargs="+", default=["TRITON"], help="one that cannot run is reported and skipped")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--tree", type=int, default=0, metavar="NODES", help="propose a tree, with lookup")
     parser.add_argument("--out", type=Path, help="also write the results here, as JSON")
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available():

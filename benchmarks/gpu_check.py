@@ -21,6 +21,7 @@ _ROOT = Path(__file__).parents[1]
 _PRECISIONS = ("bf16", "int8", "fp8", "int4")
 _HEADS = [shape for shape in SHAPES if shape not in COMPARED]
 _TIMED = [*product(COMPARED, _PRECISIONS), *product(_HEADS, ["fp8"])]
+_TREE = "--shape", "qwen3-8b", "--precision", "fp8", "--context", "1024", "8192", "--tree", "31"
 _FIRST_SECONDS, _ALL_SECONDS = 240, 460
 
 
@@ -68,6 +69,7 @@ def main() -> int:
     # Compiling takes most of the time, so short runs fill Triton's cache while the tests run.
     short = "benchmarks.draft_step", "--context", "1024"
     warming = [start(f"{s}-{p}", *short, "--shape", s, "--precision", p) for s, p in _TIMED]
+    warming.append(start("tree", "benchmarks.draft_step", *_TREE))
     workers = ("-n", str(max((os.cpu_count() or 2) // 2, 1))) if find_spec("xdist") else ()
     tests = (
         "pytest",
@@ -85,7 +87,7 @@ def main() -> int:
         stage.finish(started + _FIRST_SECONDS)
     libraries = "--shape", "qwen3-8b", "--precision", "bf16", "--backend", "VANILLA", "FA4", "TRTLLM", "TRTLLM_CONTEXT"
     heads = "--shape", *_HEADS, "--precision", "fp8", "--context", "1024"
-    for arguments in ((), heads, libraries):
+    for arguments in ((), heads, _TREE, libraries):
         record(start("timing", "benchmarks.draft_step", *arguments).finish(started + _ALL_SECONDS))
     print(f"The report is {out}")
     return any(stage["status"] != "passed" for stage in stages)

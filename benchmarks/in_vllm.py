@@ -12,9 +12,9 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.measure import Run, median_run
-from dflash_engine import UsageError, known_drafter, read_config
+from dflash_engine import Speculation, UsageError, known_drafter, read_config
 from dflash_engine.cli.options import host_options, sampling_params
-from dflash_engine.runtime.load import count_drafts
+from dflash_engine.runtime.levers import count_drafts
 
 
 def vllm_runs(options: argparse.Namespace, chats: list[Any], template: dict[str, Any], scratch: Path) -> dict[str, Run]:
@@ -24,9 +24,12 @@ def vllm_runs(options: argparse.Namespace, chats: list[Any], template: dict[str,
     source = str(known_drafter(options.target) if options.drafter == "auto" else options.drafter)
     engine = {"model": options.target, "dtype": options.dtype, "max_num_seqs": options.concurrency}
     engine |= {"max_model_len": options.max_model_len, **options.vllm, "disable_log_stats": False}
-    drafts = count_drafts(read_config(source, dict(options.override)), options.draft_tokens)
+    drafts = count_drafts(
+        read_config(source, dict(options.override)),
+        Speculation(shape="chain", lookup=False, draft_tokens=options.draft_tokens),
+    )
     shared: dict[str, Any] = {"model": source, "num_speculative_tokens": drafts, **engine.pop("speculative_config", {})}
-    ours = host_options(options) | {"sample_drafts": None} | shared.pop("speculator_options", {})
+    ours = host_options(options) | {"sample_drafts": None, "draft_tokens": None} | shared.pop("speculator_options", {})
     contenders = {
         "dflash-engine": shared | {"method": "dflash_engine", "speculator_options": ours},
         "vLLM, dflash": shared | {"method": "dflash"},

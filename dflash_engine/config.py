@@ -87,6 +87,8 @@ class DrafterConfig:
     """One entry a layer, as in `windows`."""
     windows: tuple[int | None, ...]
     window_rule: WindowRule = "query"
+    trained_length: int | None = None
+    """The longest context that it was trained on, if the checkpoint says."""
     shifted: bool = False
     """The anchor's slot predicts too, so a block gives `block_size` drafts instead of one fewer."""
     rms_norm_eps: float = 1e-6
@@ -180,8 +182,9 @@ class DrafterConfig:
             check_choice("each of causal", causal, (True, False))
             if window is not None:
                 check_int("a sliding window", window, 1)
-        if self.num_target_layers is not None:
-            check_int("num_target_layers", self.num_target_layers, 1)
+        for name in ("num_target_layers", "trained_length"):
+            if (value := getattr(self, name)) is not None:
+                check_int(name, value, 1)
         for tap in self.target_layer_ids:
             check_int("each of target_layer_ids", tap, -1, (self.num_target_layers or 2**16) - 1)
 

@@ -70,28 +70,33 @@ class Speculation:
     """How to draft. No field changes the text; they change its speed."""
 
     shape: Literal["auto", "chain", "tree"] = "auto"
-    draft_tokens: int | None = None
-    """Drafts a round; None lets the runtime choose."""
-    lookup: bool = False
+    """By default a tree wherever the host can verify one."""
+    draft_tokens: int | Literal["block"] | None = None
+    """Drafts a round. "block" is as many as the drafter's block gives, and None adapts to the load."""
+    lookup: bool = True
     window: int | Literal["auto"] | None = "auto"
-    """Context rows that the drafter attends to. None and "auto" keep the checkpoint's own windows."""
+    """Context rows that the drafter attends to. None keeps the checkpoint's own windows."""
     quantize: Precision | Literal["auto"] | None = "auto"
     prune: bool = True
     """Whether a head that scores the whole vocabulary, as DSpark's does, may score only the likeliest tokens."""
     sample_drafts: bool | None = None
-    """Whether a sampled request's drafts are sampled too; None takes the better rule for the family."""
+    """Whether a sampled request's drafts are one sampled chain, with no tree, lookup or budget.
+
+    None does so for a family that gains by it, and only if those three are off anyway.
+    """
 
     def __post_init__(self) -> None:
         check_choice("shape", self.shape, ("auto", "chain", "tree"))
         check_choice("quantize", self.quantize, QUANTIZE)
         check_choice("prune", self.prune, (True, False))
         check_choice("sample_drafts", self.sample_drafts, (None, True, False))
-        if self.draft_tokens is not None:
+        check_choice("lookup", self.lookup, (True, False))
+        if self.draft_tokens not in (None, "block"):
             check_int("draft_tokens", self.draft_tokens, 1)
         if self.window not in (None, "auto"):
             check_int("window", self.window, 1)
-        if self.shape == "tree" or self.lookup:
-            raise UsageError("this version drafts chains without lookup: use shape='chain' and lookup=False")
+        if self.shape == "tree" and self.sample_drafts:
+            raise UsageError("sample_drafts draws one chain, so it cannot go with shape='tree'")
 
     @classmethod
     def resolve(cls, choice: "Self | str") -> Self:
@@ -99,8 +104,14 @@ class Speculation:
         if isinstance(choice, cls):
             return choice
         check_choice("speculation", choice, ("auto", "published"))
-        return (
-            cls()
-            if choice == "auto"
-            else cls(shape="chain", window=None, quantize=None, prune=False, sample_drafts=True)
+        if choice == "auto":
+            return cls()
+        return cls(
+            shape="chain",
+            draft_tokens="block",
+            lookup=False,
+            window=None,
+            quantize=None,
+            prune=False,
+            sample_drafts=True,
         )

@@ -59,6 +59,8 @@ class Layout:
     """[batch, block]: the pool rows of the block's own K/V."""
     last_keys: Tensor | None = None
     """[batch]: slots of the block past this one are hidden from the others."""
+    tree: tuple[Tensor, Tensor] | None = None
+    """For a causal block that is a tree, both int64 [batch, block]: each slot's depth, and its path's slots as bits."""
     page_size: int
     bound: int
     """No length exceeds this."""

@@ -30,6 +30,7 @@ class NativeCausalBackend(TorchBackend):
         parts = shares(batch, spec.kv_heads, block * spec.heads // spec.kv_heads, torch.get_num_threads())
         arguments = (
             *(layout.tables.data_ptr(), layout.tables.stride(0), layout.owners.data_ptr(), layout.lengths.data_ptr()),
+            *([x.data_ptr() for x in layout.tree] if layout.tree else (0, 0)),
             *(batch, block, spec.kv_heads, spec.heads // spec.kv_heads, layout.page_size.bit_length() - 1),
             *(2**40 if spec.mask.reach is None else spec.mask.reach, spec.scale),
         )

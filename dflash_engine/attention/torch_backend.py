@@ -32,7 +32,15 @@ class TorchBackend:
         context = torch.where(keys[:, :span] >= 0, context, layout.block_rows[:, :1])
         rows = torch.cat([context, layout.block_rows], 1).view(-1)
 
-        seen = visible(spec.mask, offsets, slots[:, None], slots[:1]) & (keys >= 0)[:, None]
+        if layout.tree is None:
+            seen = visible(spec.mask, offsets, slots[:, None], slots[:1]) & (keys >= 0)[:, None]
+        else:
+            depths, paths = layout.tree
+            places = torch.cat([offsets[:span].expand(len(depths), -1), depths], 1)
+            seen = torch.cat(
+                [(keys[:, None, :span] >= 0).expand(-1, block, -1), (paths[..., None] >> slots & 1).bool()], 2
+            )
+            seen &= visible(spec.mask, places[:, None], depths[..., None], slots[:1])
         if layout.last_keys is not None:
             seen = seen & (offsets <= torch.maximum(layout.last_keys[:, None, None], slots[:, None]))
         bias = torch.zeros_like(seen, dtype=self._dtype).masked_fill_(~seen, -math.inf)

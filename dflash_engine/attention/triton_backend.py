@@ -42,6 +42,7 @@ class TritonBackend:
         """`pool` may also be keys and values that lie apart."""
         k, v = pool.unbind(1) if isinstance(pool, Tensor) else pool
         requests = layout.tables, layout.owners, layout.lengths, layout.block_rows, layout.last_keys
+        requests += layout.tree or (None, None)
         rule = attention.Rule(spec.mask.causal, spec.mask.reach, spec.mask.anchored, spec.scale, spec.softcap)
         return attention.attention(
             q, k, v, requests, layout.page_size, rule, sinks, self._arrivals, self._out_dtype, prior

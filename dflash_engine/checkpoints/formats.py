@@ -19,7 +19,7 @@ _SPELLINGS = {
 _SAME = (
     *("hidden_size", "intermediate_size", "head_dim", "vocab_size", "draft_vocab_size", "block_size", "mask_token_id"),
     *("target_hidden_size", "num_target_layers", "rms_norm_eps", "attention_bias", "attention_value_scale"),
-    *("input_embedding_scale", "final_logit_softcapping", *DFLASH2_KEYS, *LILICORR_KEYS),
+    *("trained_length", "input_embedding_scale", "final_logit_softcapping", *DFLASH2_KEYS, *LILICORR_KEYS),
 )
 _WITHOUT_QK_NORM = ("llama", "mistral", "qwen2", "gemma", "phi3")
 _WITH_OFFSET_NORMS = ("gemma", "qwen3_5", "qwen3_next")

@@ -54,6 +54,8 @@ def add_drafter_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto")
     add("--attention-backend", default="AUTO", metavar="NAME", help=", ".join(BACKENDS))
     add("--speculation", choices=("auto", "published"), default="auto")
+    add("--shape", choices=("auto", "chain", "tree"))
+    add("--lookup", action=argparse.BooleanOptionalAction, help="also draft what followed earlier in the text")
     add("--draft-tokens", type=int, metavar="N", help="drafts a round")
     add("--window", type=int, metavar="N", help="context rows that the drafter attends to")
     add("--quantize", choices=[str(choice).lower() for choice in QUANTIZE], help="the drafter's precision")
@@ -62,8 +64,12 @@ def add_drafter_options(parser: argparse.ArgumentParser) -> None:
 
 def speculation_of(options: argparse.Namespace) -> Speculation:
     given = {
-        name: value for name in ("draft_tokens", "window", "quantize") if (value := vars(options)[name]) is not None
+        name: value
+        for name in ("shape", "lookup", "draft_tokens", "window", "quantize")
+        if (value := vars(options)[name]) is not None
     }
+    if options.shape == "tree" or options.lookup:
+        given["sample_drafts"] = None
     if options.quantize == "none":
         given["quantize"] = None
     return replace(Speculation.resolve(options.speculation), **given)

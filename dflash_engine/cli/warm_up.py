@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 from dflash_engine.cli.options import add_drafter_options, speculation_of
 from dflash_engine.errors import UsageError
@@ -51,7 +52,9 @@ def run(options: argparse.Namespace) -> None:
         page_size=options.page_size,
         host_pages=options.host_pages,
     )
-    settings = {"speculation": speculation_of(options), "overrides": dict(options.override)}
+    settings: dict[str, Any] = {"speculation": speculation_of(options), "overrides": dict(options.override)}
+    history = torch.zeros(options.max_requests, rows, dtype=torch.int32, device=device)
+    settings |= {"history": history, "trees": not options.host_pages}
     load_drafter(options.drafter, target, capacity, attention_backend=options.attention_backend, **settings)
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

@@ -1,31 +1,25 @@
 """Sizes and assembles the built-in host."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
-from dflash_engine.checkpoints.files import Source
-from dflash_engine.config import DrafterConfig
+from dflash_engine.engine.proposer import Proposer
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.engine.scheduler import Scheduler
 from dflash_engine.runtime.contract import Capacity
-from dflash_engine.runtime.load import load_drafter
-from dflash_engine.settings import Speculation
+from dflash_engine.runtime.load import DrafterWeights
 from dflash_engine.target.runner import TargetRunner
 
 log = logging.getLogger(__name__)
 
 _CPU_POOL_BYTES = 4 * 2**30
 _GPU_POOL_SHARE = 0.5
-_CPU_VERIFY_ROWS = 32
-"""Up to about here a CPU pass is bound by reading the weights. Beyond it, rejected rows cost more than drafts gain."""
 
 
 def plan_capacity(
     runner: TargetRunner,
-    drafter: DrafterConfig | None,
+    drafter: DrafterWeights | None,
     max_requests: int,
     max_length: int,
     pool_tokens: int | None,
@@ -37,7 +31,7 @@ def plan_capacity(
     if pool_tokens is None:
         token_bytes = runner.token_bytes
         if drafter is not None:
-            token_bytes += 2 * drafter.num_layers * drafter.num_kv_heads * drafter.head_dim * runner.dtype.itemsize
+            token_bytes += drafter.token_bytes
         if on_gpu:
             torch.cuda.empty_cache()
         memory = int(torch.cuda.mem_get_info(runner.device)[0] * _GPU_POOL_SHARE) if on_gpu else _CPU_POOL_BYTES
@@ -57,33 +51,9 @@ def plan_capacity(
     )
 
 
-def build_engine(
-    runner: TargetRunner,
-    source: Source | None,
-    capacity: Capacity,
-    prefill_rows: int,
-    speculation: Speculation,
-    attention_backend: str,
-    overrides: Mapping[str, Any] | None,
-) -> Engine:
-    drafter = None
-    if source is not None:
-        drafter = load_drafter(
-            source,
-            runner.parts,
-            capacity,
-            attention_backend=attention_backend,
-            speculation=speculation,
-            overrides=overrides,
-        )
-    drafts = drafter.draft_tokens if drafter else 0
-    runner.allocate(capacity, drafts + 1)
-    runner.capture([drafts + 1] if runner.device.type == "cuda" else range(1, drafts + 2))
-    scheduler = Scheduler(runner.pages, drafter, capacity.max_requests, prefill_rows)
-    return Engine(runner, drafter, scheduler, _draft_policy(drafts, speculation, runner.device))
-
-
-def _draft_policy(drafts: int, speculation: Speculation, device: torch.device) -> Callable[[int], int]:
-    if speculation.draft_tokens is not None or speculation.shape != "auto" or device.type != "cpu":
-        return lambda _: drafts
-    return lambda requests: min(drafts, max(_CPU_VERIFY_ROWS // requests - 1, 0))
+def build_engine(runner: TargetRunner, weights: DrafterWeights | None, capacity: Capacity, prefill_rows: int) -> Engine:
+    proposer = None if weights is None else Proposer(weights, runner, capacity)
+    if proposer is None:
+        runner.allocate(capacity, 1)
+        runner.capture([1])
+    return Engine(runner, proposer, Scheduler(runner.pages, proposer, capacity.max_requests, prefill_rows))

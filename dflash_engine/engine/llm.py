@@ -19,7 +19,7 @@ from dflash_engine.engine.request import Request
 from dflash_engine.engine.results import Result, Timings, Update
 from dflash_engine.errors import UsageError
 from dflash_engine.prompts import encode_chats
-from dflash_engine.runtime.load import check_target
+from dflash_engine.runtime.load import DrafterWeights, check_target
 from dflash_engine.settings import SamplingParams, Speculation
 from dflash_engine.target.load import eos_tokens, length_limit, load_config, load_tokenizer, load_weights
 from dflash_engine.target.runner import TargetRunner
@@ -77,14 +77,12 @@ class LLM:
         self._eos, self._vocab_size = eos_tokens(weights), text.vocab_size
         runner = TargetRunner(weights, drafter_config.target_layer_ids if drafter_config else ())
         del weights
-        capacity = plan_capacity(
-            runner, drafter_config, max_num_seqs, max_model_len or limit, kv_cache_tokens, prefill_rows
-        )
-        self.max_model_len = capacity.max_length
-        self.engine = build_engine(
-            runner, source, capacity, prefill_rows, self.speculation, attention_backend, drafter_overrides
-        )
-        self.drafter = self.engine.drafter
+        options: dict[str, Any] = {"attention_backend": attention_backend, "speculation": self.speculation}
+        options |= {"overrides": drafter_overrides, "trees": runner.takes_trees}
+        loaded = None if source is None else DrafterWeights(source, runner.parts, **options)
+        capacity = plan_capacity(runner, loaded, max_num_seqs, max_model_len or limit, kv_cache_tokens, prefill_rows)
+        self.max_model_len, self.engine = capacity.max_length, build_engine(runner, loaded, capacity, prefill_rows)
+        self.drafter = None if self.engine.proposer is None else self.engine.proposer.drafter
         self.attention_backend = self.drafter.attention_backend if self.drafter else None
 
     @property

@@ -2,15 +2,17 @@
 
 from collections import Counter, deque
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from dflash_engine.engine.proposer import Wish
 from dflash_engine.engine.results import Result, Update
 from dflash_engine.engine.text import TextStream
 from dflash_engine.settings import SamplingParams
-from dflash_engine.speculation.verify import Chain
+from dflash_engine.speculation.tree import NO_DRAFTS
+from dflash_engine.speculation.verify import Case
 
 
 class Request:
@@ -30,8 +32,7 @@ class Request:
         self.slot = -1
         self.computed = 0
         """Leading tokens whose K/V is stored."""
-        self.drafts: list[int] = []
-        self.proposal: tuple[Tensor | None, Tensor] | None = None
+        self.tree = NO_DRAFTS
         # With one seed the drafter and the target share their noise, so that they tend to draw the same token.
         # The ratio rule needs the opposite: independent noise.
         self.seed = self.draft_seed = params.seed or 0
@@ -58,10 +59,14 @@ class Request:
         """Tokens left to prefill. Once there is output, the newest token is the anchor and waits for a verify pass."""
         return len(self.tokens) - self.computed - bool(self.result.token_ids)
 
-    def chain(self, drafts: list[int]) -> Chain:
+    def case(self) -> Case:
         # A seeded request takes the target's own draw, so its text depends on no drafter.
-        proposal = self.proposal if self.params.seed is None else None
-        return Chain(self.params, self.seed, len(self.tokens), drafts, self._prompt_set, self._counts, proposal)
+        tree = replace(self.tree, proposal=None) if self.tree.proposal and self.params.seed is not None else self.tree
+        return Case(self.params, self.seed, len(self.tokens), tree, self._prompt_set, self._counts)
+
+    def wish(self, shares_noise: bool = False) -> Wish:
+        temperature = 0.0 if self.params.greedy else self.params.temperature
+        return Wish(self.slot, self.tokens, self.remaining, temperature, self.seed if shares_noise else self.draft_seed)
 
     def emit(self, tokens: list[int], logprobs: list[dict[int, float]]) -> int:
         """Appends accepted drafts and then the target's token, up to a stop. Returns how many it took."""

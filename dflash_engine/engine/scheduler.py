@@ -2,28 +2,36 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain, islice
 
 from dflash_engine.cache.pages import PageAllocator
+from dflash_engine.engine.proposer import Proposer
 from dflash_engine.engine.request import Request
-from dflash_engine.runtime.drafter import Drafter
+from dflash_engine.speculation.tree import NO_DRAFTS
 
 
 class Scheduler:
     """First come, first served. When a pool is full the newest request gives up its pages and is recomputed later."""
 
-    def __init__(self, pages: PageAllocator, drafter: Drafter | None, max_requests: int, prefill_rows: int) -> None:
-        self._pages, self._drafter, self._prefill_rows = pages, drafter, prefill_rows
+    def __init__(self, pages: PageAllocator, proposer: Proposer | None, max_requests: int, prefill_rows: int) -> None:
+        self._pages, self._proposer, self._prefill_rows = pages, proposer, prefill_rows
         self._free_slots = list(reversed(range(max_requests)))
         self.waiting = deque[Request]()
         self.running: list[Request] = []
         self.preemptions = 0
 
-    def schedule(self, verify_rows: int) -> list[tuple[Request, int]]:
-        """Requests with their row counts. A decoding request gets `verify_rows`; prefill chunks share a budget."""
+    @property
+    def rows_to_prefill(self) -> int:
+        """About how many the next round will have."""
+        entering = islice(self.waiting, len(self._free_slots))
+        return min(sum(request.unread for request in chain(self.running, entering)), self._prefill_rows)
+
+    def schedule(self) -> list[tuple[Request, int]]:
+        """Requests with their row counts: an anchor and its drafts, or a prefill chunk. Chunks share a budget."""
         budget, work, preemptions = self._prefill_rows, [], self.preemptions
         # Preemption takes from the end of the list that this loop walks.
         for request in self.running:
-            rows = min(request.unread, budget) if request.unread else verify_rows
+            rows = min(request.unread, budget) if request.unread else len(request.tree.tokens) + 1
             if rows and self._make_room(request, rows):
                 work.append((request, rows))
                 budget -= rows if request.unread else 0
@@ -40,7 +48,7 @@ class Scheduler:
 
     def _reserve(self, request: Request, rows: int) -> bool:
         span = request.slot, request.computed, request.computed + rows
-        return self._pages.reserve(*span) and (self._drafter is None or self._drafter.reserve(*span))
+        return self._pages.reserve(*span) and (self._proposer is None or self._proposer.drafter.reserve(*span))
 
     def _make_room(self, request: Request, rows: int) -> bool:
         while not self._reserve(request, rows):
@@ -67,7 +75,7 @@ class Scheduler:
 
     def _free(self, request: Request) -> None:
         self._pages.release(request.slot)
-        if self._drafter is not None:
-            self._drafter.reset(request.slot)
+        if self._proposer is not None:
+            self._proposer.forget(request.slot)
         self._free_slots.append(request.slot)
-        request.slot, request.computed, request.drafts, request.proposal = -1, 0, [], None
+        request.slot, request.computed, request.tree = -1, 0, NO_DRAFTS

@@ -44,7 +44,7 @@ def answer(runner: TargetRunner, prompts: Sequence[list[int]], count: int, stops
     texts, states = [list(prompt) for prompt in prompts], [list[Tensor]() for _ in prompts]
     segments = [Segment(slot, 0, prompt, 1) for slot, prompt in enumerate(prompts)]
     for _ in range(count):
-        for slot, start, tokens, _ in segments:
+        for slot, start, tokens, *_ in segments:
             runner.pages.reserve(slot, start, start + len(tokens))
         logits, features = runner.run(segments)
         assert features is not None

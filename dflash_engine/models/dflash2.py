@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from dflash_engine.config import DrafterConfig
 from dflash_engine.models.drafter import DraftModel
+from dflash_engine.ops.plain import pair_scores
 from dflash_engine.ops.types import Candidates, DraftSampling, Selection
 
 
@@ -17,7 +18,7 @@ class CandidateSelector(nn.Module):
 
 
 class DFlash2Model(DraftModel):
-    samples_well = True
+    samples_well = paired = True
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
@@ -32,3 +33,10 @@ class DFlash2Model(DraftModel):
         gates = self.ops.project(hidden.flatten(0, 1), selector.hidden_projection)
         codebooks = selector.predecessor_codebook, selector.successor_codebook
         return self.ops.walk(ids, scores, gates, self.first_draft_slot, anchors, codebooks, sampling)
+
+    def pair_scores(self, candidates: Candidates, hidden: Tensor, anchors: Tensor) -> Tensor:
+        selector, (ids, scores) = self.candidate_selector, candidates
+        assert ids is not None
+        gates = self.ops.settle(self.ops.project(hidden.flatten(0, 1), selector.hidden_projection), hidden)
+        gates = gates.unflatten(0, hidden.shape[:2]).narrow(1, self.first_draft_slot, ids.shape[1])
+        return pair_scores(ids, scores, gates, anchors, (selector.predecessor_codebook, selector.successor_codebook))

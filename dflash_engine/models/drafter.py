@@ -61,8 +61,10 @@ class DraftModel(nn.Module):
 
     candidates: int | None = 1
     """How many of each slot's best tokens `select` needs. None is all, of which a fast step keeps only the best."""
+    paired = False
+    """Whether `pair_scores` depends on the candidate before."""
     reads_lattice = False
-    """`select` takes log-probabilities for scores, and a `Lattice` as a fifth argument."""
+    """`select` and `pair_scores` take log-probabilities for scores, and a `Lattice` as their last argument."""
     d2t: Tensor | None
     samples_well = False
     """Whether sampled drafts pass more often than the argmax. Independent slots rarely agree with one another."""
@@ -202,6 +204,13 @@ class DraftModel(nn.Module):
         if ids is not None and candidates.ids is not None and sampling is None:
             return Selection(ids[..., 0], scores)
         return Selection(pick_tokens(scores, ids, sampling), scores)
+
+    def pair_scores(self, candidates: Candidates, hidden: Tensor, anchors: Tensor) -> Tensor:
+        """float32 [batch, drafts, 1 or count, count]: the candidates' scores after each candidate of the slot before.
+
+        Trees are made of these. A family that overrides `select` and not this drafts chains with `select` alone.
+        """
+        return candidates.scores[:, :, None]
 
     @property
     def first_draft_slot(self) -> int:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from dflash_engine.config import DrafterConfig
 from dflash_engine.models.drafter import DraftModel
 from dflash_engine.models.layers import Dense
-from dflash_engine.ops.plain import Ops
+from dflash_engine.ops.plain import Ops, markov_query, parent_ids
 from dflash_engine.ops.types import Candidates, DraftSampling, Markov, Selection
 from dflash_engine.settings import Precision
 
@@ -36,7 +36,7 @@ class DSparkModel(DraftModel):
         self.confidence_head = ConfidenceHead(inputs) if config.confidence_head else None
         self._frozen_parts: tuple[Markov | None, Tensor | None, Tensor | None] | None = None
         if config.markov_rank:
-            self.candidates, self.samples_well = None, True
+            self.candidates, self.samples_well, self.paired = None, True, True
 
     def _parts(self) -> tuple[Markov | None, Tensor | None, Tensor | None]:
         """The walk's weights; and the weight and bias of all that both heads take from the hidden state."""
@@ -61,16 +61,39 @@ class DSparkModel(DraftModel):
         super().freeze(ops, precision)
         self._frozen_parts = self._parts()
 
+    def _drive(self, hidden: Tensor, drafts: int) -> tuple[Markov | None, Tensor | None, Tensor | None]:
+        """The walk's weights, all that the heads take from the hidden states, and the mixer's part of that."""
+        walk, weight, bias = self._frozen_parts or self._parts()
+        if weight is None:
+            return walk, None, None
+        drive = F.linear(hidden.narrow(1, self.first_draft_slot, drafts), weight, bias).float()
+        return walk, drive, None if walk is None or walk.mixer is None else drive[..., : len(walk.mixer)]
+
+    def pair_scores(self, candidates: Candidates, hidden: Tensor, anchors: Tensor) -> Tensor:
+        """An rnn head's state is taken along each slot's first candidate."""
+        (ids, scores), tokens = candidates, self.target_ids(candidates.ids)
+        walk, _, driven = self._drive(hidden, scores.shape[1])
+        if walk is None or ids is None or tokens is None:
+            return super().pair_scores(candidates, hidden, anchors)
+        codes = walk.previous[parent_ids(tokens, anchors, len(walk.previous))].float()
+        states = torch.zeros_like(codes) if walk.kind == "rnn" else codes
+        for slot in range(1, ids.shape[1]) if walk.kind == "rnn" and driven is not None else ():
+            before = (
+                codes[:, slot - 1, :1],
+                states[:, slot - 1, :1],
+                None if driven is None else driven[:, slot - 1, None],
+            )
+            states[:, slot] = markov_query(walk, *before)[1]
+        queries = markov_query(walk, codes, states, None if driven is None else driven[:, :, None])[0]
+        return queries @ walk.following[ids].float().mT + scores[:, :, None]
+
     def select(
         self, candidates: Candidates, hidden: Tensor, anchors: Tensor, sampling: DraftSampling | None
     ) -> Selection:
-        walk, weight, bias = self._frozen_parts or self._parts()
-        slots = hidden.narrow(1, self.first_draft_slot, candidates.scores.shape[1])
-        drive = None if weight is None else F.linear(slots, weight, bias).float()
+        walk, drive, driven = self._drive(hidden, candidates.scores.shape[1])
         if walk is None:
             chosen = super().select(candidates, hidden, anchors, sampling)
         else:
-            driven = None if drive is None or walk.mixer is None else drive[..., : len(walk.mixer)]
             chosen = self.ops.markov_walk(candidates, driven, anchors, walk, sampling)
         if drive is None or self.confidence_head is None:
             return chosen

@@ -79,7 +79,7 @@ class LatticeScorer(Dense):
 
 
 class LiLiCorrModel(DraftModel):
-    reads_lattice = True
+    reads_lattice = paired = True
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
@@ -87,6 +87,14 @@ class LiLiCorrModel(DraftModel):
             raise UsageError("LiLiCorr has an embedding for each mask slot only, so it cannot be shifted")
         self.lilicorr = LatticeScorer(config)
         self.candidates = config.lilicorr_candidate_topk
+
+    def pair_scores(
+        self, candidates: Candidates, hidden: Tensor, anchors: Tensor, lattice: Lattice | None = None
+    ) -> Tensor:
+        (_, drafts, count), scale = candidates.scores.shape, self.config.lilicorr_logit_scale
+        leaving, entering = self.lilicorr(candidates.scores, hidden[:, 1 : 1 + drafts], lattice)
+        before = torch.cat([leaving[:, :1].expand(-1, count, -1), leaving[:, 1:-count]], 1)
+        return scale * before.unflatten(1, (drafts, count)) @ entering[:, 1:].unflatten(1, (drafts, count)).mT
 
     def select(
         self,

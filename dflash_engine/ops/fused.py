@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from dflash_engine.cache.pool import PageGroup
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.quantize import operand_dtype, quantize
+from dflash_engine.ops.trees import Forecasts, Nodes, Text, TreeOps
 from dflash_engine.ops.types import (
     BlockShape,
     Candidates,
@@ -27,7 +28,7 @@ from dflash_engine.ops.types import (
     StepRows,
 )
 from dflash_engine.settings import Precision
-from dflash_kernels.cuda import blocks, candidates, matmul, rows, store, walk
+from dflash_kernels.cuda import blocks, candidates, matmul, rows, store, trees, walk
 
 _FEW_ROWS = 32
 """Up to here our product is faster than cuBLAS on unquantised weights, and rounds its own input for free."""
@@ -65,9 +66,24 @@ class FusedLinear(nn.Module):
         return matmul.matmul(x, self.weights, self._operand, dtype, gated=gated, split=split, maxima=maxima)
 
 
+class FusedTreeOps(TreeOps):
+    def look_up(self, text: Text, depths: int, bound: int) -> tuple[Tensor, Tensor]:
+        return trees.look_up(*text, depths)
+
+    def forecast(self, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        return trees.forecast(*arguments, **named)
+
+    def learn(self, text: Text, starts: Tensor, state: Forecasts, rate: float) -> Tensor:
+        return trees.learn(text, starts, state, rate)
+
+    def grow(self, tokens: Tensor, chances: Tensor, nodes: int, chain: bool) -> Nodes:
+        return Nodes(*trees.grow(tokens, chances, nodes, chain))
+
+
 class FusedOps(Ops):
     """`precision` is that of the layers, whose inputs are written in the type that they multiply."""
 
+    trees = FusedTreeOps()
     packs_in_place = True
     row_classes = matmul.ROW_CLASSES
 

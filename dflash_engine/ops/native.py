@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from dflash_engine.cache.pool import PageGroup
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.quantize import quantize
+from dflash_engine.ops.trees import Nodes, TreeOps
 from dflash_engine.ops.types import BlockShape, Candidates, Convolution, Heads, Projection, Requests, StepRows
 from dflash_engine.settings import Precision
 from dflash_kernels.cpu import matmul
@@ -19,6 +20,7 @@ from dflash_kernels.cpu.jit import threads_for
 from dflash_kernels.cpu.language import LANES
 from dflash_kernels.cpu.rows import add_norm_kernel, rotary_kernel, store_block_kernel
 from dflash_kernels.cpu.step import step_kernels, top_kernel
+from dflash_kernels.cpu.trees import grow_kernel
 
 
 class _Arena:
@@ -76,11 +78,23 @@ class PanelLinear(nn.Module):
     __call__ = forward
 
 
+class NativeTreeOps(TreeOps):
+    def __init__(self, isa: str) -> None:
+        self._grow = grow_kernel(isa)
+
+    def grow(self, tokens: Tensor, chances: Tensor, nodes: int, chain: bool) -> Nodes:
+        frontier = chances.new_empty((nodes + 1) * chances.shape[3])
+        out, totals = tokens.new_empty((2, len(tokens), nodes)), chances.new_empty((len(tokens), nodes))
+        self._grow(1, *_addresses([tokens, chances, frontier, out, totals]), *chances.shape, nodes, chain)
+        return Nodes(out[0], out[1], totals.exp())
+
+
 class NativeOps(Ops):
     """For activations and weights of one dtype, bfloat16 or float32."""
 
     def __init__(self, isa: str, dtype: torch.dtype) -> None:
         self.isa, self._dtype, self._arena = isa, dtype, _Arena()
+        self.trees = NativeTreeOps(isa)
         self._add_norm, self._rotary = add_norm_kernel(isa, dtype), rotary_kernel(isa, dtype)
         self._top, (self._begin, self._place) = top_kernel(isa, dtype), step_kernels(isa)
 

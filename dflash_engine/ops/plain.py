@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from dflash_engine.cache.pool import PageGroup, pool_rows
 from dflash_engine.ops.linear import linear_of, prepack
 from dflash_engine.ops.quantize import FP8, narrow, operand_dtype, quantize
+from dflash_engine.ops.trees import TreeOps
 from dflash_engine.ops.types import (
     BlockShape,
     Candidates,
@@ -103,11 +104,36 @@ def pick_tokens(scores: Tensor, ids: Tensor | None, sampling: DraftSampling | No
     return columns if ids is None else ids.expand_as(scores).gather(2, columns[..., None])[..., 0]
 
 
+def parent_ids(ids: Tensor, anchors: Tensor, limit: int) -> Tensor:
+    """For each slot of `ids` [batch, drafts, count], the candidates before it. A padding anchor may be anything."""
+    return torch.cat([anchors.clamp(0, limit - 1)[:, None, None].expand(-1, 1, ids.shape[2]), ids[:, :-1]], 1)
+
+
+def pair_scores(
+    ids: Tensor, scores: Tensor, gates: Tensor, anchors: Tensor, codebooks: tuple[Tensor, Tensor]
+) -> Tensor:
+    """[batch, drafts, the candidate before, count]: a candidate's logit + sum(predecessor * gate * its successor)."""
+    predecessors, successors = codebooks
+    queries = predecessors[parent_ids(ids, anchors, len(predecessors))].float() * gates[:, :, None].float()
+    return queries @ successors[ids].float().mT + scores[:, :, None]
+
+
+def markov_query(head: Markov, code: Tensor, state: Tensor, drive: Tensor | None) -> tuple[Tensor, Tensor]:
+    """What DSpark's head makes of the previous token's `code`, and its next state."""
+    if head.mixer is None or drive is None:
+        return code, state
+    if head.kind == "gated":
+        return code * (F.linear(code, head.mixer.float()) + drive).sigmoid(), state
+    keep, fresh, out = (F.linear(torch.cat([state, code], -1), head.mixer.float()) + drive).chunk(3, -1)
+    return out.tanh(), torch.lerp(fresh.tanh(), state, keep.sigmoid())
+
+
 class Ops:
     """The operations of a pass. A subclass replaces them with kernels, and may pass its own forms between them."""
 
     operand: torch.dtype | None = None
     """The type in which packed layers take their input, if they take any but their own."""
+    trees = TreeOps()
     packs_in_place = False
     """Packing without a precision copies nothing."""
     row_classes: tuple[int, ...] = ()
@@ -251,16 +277,11 @@ class Ops:
     ) -> Selection:
         """DFlash2's left-to-right walk through the candidates `ids` [batch, drafts, count].
 
-        A candidate gains sum(predecessors[previous pick] * gates[slot] * successors[candidate]) over its logit.
         `gates` comes from `project`, with a row for every slot of every block; the drafts start at slot `first`.
         `names` are the candidates' tokens, if `ids` are only rows of the codebooks.
         """
-        predecessors, successors = codebooks
         gates = gates.unflatten(0, (len(ids), -1)).narrow(1, first, ids.shape[1])
-        anchors = anchors.clamp(0, len(predecessors) - 1)  # A padding request's may be anything.
-        parents = torch.cat([anchors[:, None, None].expand(-1, 1, ids.shape[2]), ids[:, :-1]], 1)
-        edges = (predecessors[parents].float() * gates[:, :, None].float()) @ successors[ids].float().mT
-        edges += scores[:, :, None]
+        edges = pair_scores(ids, scores, gates, anchors, codebooks)
         requests = torch.arange(len(ids), device=ids.device)
         column = torch.zeros_like(requests)
         names, columns, rows = ids if names is None else names, [], []
@@ -288,15 +309,8 @@ class Ops:
         token = anchors.clamp(0, len(head.previous) - 1)
         state = scores.new_zeros((len(scores), head.previous.shape[1]))
         for slot in range(scores.shape[1]):
-            code = query = head.previous[token].float()
-            if head.mixer is not None and drive is not None:
-                inputs = torch.cat([state, code], 1) if head.kind == "rnn" else code
-                mixed = F.linear(inputs, head.mixer.float()) + drive[:, slot]
-                if head.kind == "rnn":
-                    keep, fresh, out = mixed.chunk(3, 1)
-                    query, state = out.tanh(), torch.lerp(fresh.tanh(), state, keep.sigmoid())
-                else:
-                    query = code * mixed.sigmoid()
+            code = head.previous[token].float()
+            query, state = markov_query(head, code, state, None if drive is None else drive[:, slot])
             if ids is None:
                 bias = F.linear(query.to(head.following.dtype), head.following)
                 rows = torch.arange(len(head.following), device=token.device)

@@ -60,12 +60,12 @@ class CapturedStep:
         self._step, self._graphs, self._buffers = step, graphs, StepBuffers(step, host_pages)
         self._buckets, self._bound = batch_buckets(step.pool.shape.slots), step.pool.shape.max_length
         for batch in reversed(self._buckets):
-            for sampled in {False, step.sample_drafts}:
+            for sampled in {False, step.takes_sampling}:
                 graphs.capture((batch, sampled), partial(step, self._buffers.inputs(batch, sampled), self._bound))
 
     def __call__(self, inputs: StepInput) -> StepOutput:
         batch, rows, buffers = len(inputs.slots), len(inputs.features), self._buffers
-        sampled = self._step.sample_drafts and inputs.temperature is not None
+        sampled = self._step.takes_sampling and inputs.temperature is not None
         bucket = self._buckets[bisect_left(self._buckets, batch)]
         buffers.load(inputs)
         if rows <= bucket * buffers.request_rows:
@@ -80,6 +80,8 @@ class CapturedStep:
         return StepOutput(
             tokens=out.tokens[:batch],
             lengths=out.lengths[:batch],
+            parents=cut(out.parents),
+            survival=cut(out.survival),
             proposal=out.proposal and Proposal(cut(out.proposal.ids), out.proposal.probs[:batch]),
             confidence=cut(out.confidence),
         )

@@ -118,6 +118,10 @@ class StepOutput:
     """int64 [batch, drafts], always valid ids."""
     lengths: Tensor
     """[batch]: how many of them are worth verifying."""
+    parents: Tensor | None = None
+    """[batch, drafts], for a host that takes trees: 0 is the anchor and i + 1 is draft i. None is a chain."""
+    survival: Tensor | None = None
+    """float32 [batch, drafts], falling: each draft's calibrated chance to pass. Any prefix of the drafts is a tree."""
     proposal: Proposal | None = None
     """None means that the drafts were not sampled."""
     confidence: Tensor | None = None

@@ -33,9 +33,14 @@ class Drafter:
         """What was chosen, as the options that pin it."""
         self.taps = self.config.target_layer_ids
         self.draft_tokens = step.draft_tokens
+        planner = step.planner
+        self.samples_drafts, self.grows_trees = step.sample_drafts, planner is not None and not planner.chain
+        self.reads_history = planner is not None and planner.ranks is not None
+        self.adapts = planner is not None and settings["draft_tokens"] is None
+        """Whether the host should verify only the drafts whose `survival` pays for it."""
         self.scratch_slot = capacity.max_requests
         self._step = step
-        self._watchdog = Watchdog(capacity.max_requests, step.draft_tokens, step.stored.device)
+        self._watchdog = Watchdog(capacity.max_requests, step.stored.device, step.draft_tokens, step.planner)
         self._pages = PageAllocator(step.pool)
         self._reserved: dict[int, int] = {}
         self._captured: CapturedStep | None = None
@@ -52,7 +57,7 @@ class Drafter:
             for rows in classes:
                 features = buffers.features.new_zeros((rows, self.config.feature_size))
                 batch = min(max(rows // self.config.block_size, 1), self.capacity.max_requests)
-                for sampled in {False, self._step.sample_drafts}:
+                for sampled in {False, self._step.takes_sampling}:
                     inputs = replace(buffers.inputs(batch, sampled), features=features)
                     for variant in (inputs, replace(inputs, budget=None)):
                         self._step(variant, self.capacity.page_size)
@@ -97,10 +102,10 @@ class Drafter:
         if inputs.features.is_cuda and torch.cuda.is_current_stream_capturing():
             return self.run(inputs)
         self._check(inputs)
+        bound = min(max(self._reserved.values(), default=self._bound(inputs)), self._bound(inputs))
+        out = self._step(inputs, bound) if self._captured is None else self._captured(inputs)
         self._watchdog.see(inputs)
-        if self._captured is not None:
-            return self._captured(inputs)
-        return self._step(inputs, min(max(self._reserved.values(), default=self._bound(inputs)), self._bound(inputs)))
+        return out
 
     @torch.inference_mode()
     def run(self, inputs: StepInput) -> StepOutput:
@@ -113,6 +118,8 @@ class Drafter:
         """Commits the kept rows and drafts nothing."""
         self._check(inputs)
         self._step.ingest(inputs)
+        if self.reads_history:
+            self._watchdog.see(inputs)
 
     @torch.inference_mode()
     def logits(self, inputs: StepInput, slots: int) -> Candidates:

@@ -3,10 +3,11 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dflash_engine.attention.base import Workload
 from dflash_engine.attention.select import backend_name, choose_backend
@@ -22,8 +23,10 @@ from dflash_engine.ops.select import ops_for
 from dflash_engine.runtime.contract import Capacity, Target
 from dflash_engine.runtime.drafter import Drafter
 from dflash_engine.runtime.head import Head, with_own_tables
+from dflash_engine.runtime.levers import count_drafts, draft_window, plans_nodes, resolve
+from dflash_engine.runtime.planner import Planner
 from dflash_engine.runtime.recipes import choose_recipe
-from dflash_engine.runtime.step import DraftStep
+from dflash_engine.runtime.step import CANDIDATES, PRUNED_CANDIDATES, DraftStep
 from dflash_engine.settings import Speculation
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ def drafter_dtype(target_dtype: torch.dtype) -> torch.dtype:
 
 
 def _windowed(config: DrafterConfig, speculation: Speculation, capacity: Capacity) -> DrafterConfig:
-    limits = [limit for limit in (speculation.window, capacity.host_window) if isinstance(limit, int)]
+    limits = [limit for limit in (draft_window(config, speculation), capacity.host_window) if isinstance(limit, int)]
     if (limit := min(limits, default=None)) is None:
         return config
     return replace(config, windows=tuple(min(window or limit, limit) for window in config.windows))
@@ -103,12 +106,6 @@ def check_target(config: DrafterConfig, hidden_size: int, vocab_size: int, num_l
         raise CheckpointError(f"the drafter was made for another target: {'; '.join(faults)}")
 
 
-def count_drafts(config: DrafterConfig, wanted: int | None) -> int:
-    if wanted is not None and wanted > config.draft_tokens:
-        log.warning("%d drafts are cut to %d, all that this drafter's block gives", wanted, config.draft_tokens)
-    return min(wanted or config.draft_tokens, config.draft_tokens)
-
-
 class DrafterWeights:
     """The first half of `load_drafter`, for a host that learns its capacity later or changes it."""
 
@@ -121,6 +118,7 @@ class DrafterWeights:
         speculation: Speculation | str = "auto",
         overrides: Mapping[str, Any] | None = None,
         confidence: bool = False,
+        trees: bool = False,
         shard: bool | None = None,
         ops: Ops | None = None,
     ) -> None:
@@ -139,11 +137,8 @@ class DrafterWeights:
         self.model, self._config, self._dtype = model, model.config, dtype
         self._target = with_own_tables(target, model)
         self._head = Head(self._target, model.ops, dtype, recipe.head)
-        self._speculation = replace(
-            speculation,
-            draft_tokens=count_drafts(config, speculation.draft_tokens),
-            sample_drafts=model.samples_well if speculation.sample_drafts is None else speculation.sample_drafts,
-        )
+        self._speculation = resolve(speculation, model, trees)
+        self.draft_tokens = count_drafts(config, self._speculation)
 
     def _shard(self, model: DraftModel, wanted: bool | None, weight_bytes: float) -> bool:
         if (ranks := self._target.ranks) is None or wanted is False:
@@ -165,25 +160,35 @@ class DrafterWeights:
         config = self._config
         return 2 * config.num_layers * config.num_kv_heads * config.head_dim * (self._recipe.kv or self._dtype).itemsize
 
-    def serve(self, capacity: Capacity, cuda_graphs: bool = True) -> Drafter:
-        """A drafter with a new, empty pool. It replaces any earlier one of these weights."""
+    def _planner(self, slots: int, history: Tensor | None) -> Planner | None:
+        """A chain with no text to look in or learn from is the family's own."""
+        model, speculation = self.model, self._speculation
+        if not plans_nodes(speculation) or (history is None and speculation.shape == "chain"):
+            return None
+        count = CANDIDATES if model.candidates == 1 else model.candidates or PRUNED_CANDIDATES
+        sizes = slots, model.config.draft_tokens, min(count, self._target.vocab_size), model.paired
+        chain, device = speculation.shape == "chain", self._target.device
+        return Planner(model.ops.trees, sizes, self.draft_tokens, chain, speculation.lookup, history, device)
+
+    def serve(self, capacity: Capacity, cuda_graphs: bool = True, history: Tensor | None = None) -> Drafter:
+        """A drafter with a new, empty pool. It replaces any earlier one of these weights.
+
+        `history` [max_requests, length] is where the host keeps each slot's tokens, for lookup and calibration.
+        """
         model, target, speculation = self.model, self._target, self._speculation
         model.config = config = _windowed(self._config, speculation, capacity)
         workload = workload_for(config, capacity, self._dtype, self._recipe.kv or self._dtype, target.device)
         workload = replace(workload, out_dtype=model.ops.operand)
         choice = choose_backend(self._backend, workload, "drafter")
         pool = KVPool(_pool_shape(config, capacity, workload.kv_dtype), target.device)
-        drafts, sampled = speculation.draft_tokens or config.draft_tokens, bool(speculation.sample_drafts)
-        step = DraftStep(
-            model, target, self._head, pool, choice.backend, drafts, sampled, self._confidence, speculation.prune
-        )
-        settings = {
+        planner = self._planner(capacity.max_requests, history)
+        drafts = self.draft_tokens if planner else min(self.draft_tokens, config.draft_tokens)
+        rules = bool(speculation.sample_drafts), self._confidence, speculation.prune
+        step = DraftStep(model, target, self._head, pool, choice.backend, drafts, *rules, planner)
+        settings = asdict(speculation) | {
             "quantize": self._recipe.setting,
-            "draft_tokens": drafts,
-            "sample_drafts": sampled,
-            "prune": speculation.prune,
+            "window": draft_window(self._config, speculation),
         }
-        settings |= {"window": None if speculation.window == "auto" else speculation.window}
         drafter = Drafter(step, capacity, choice, settings | ({"shard": self._sharded} if target.ranks else {}))
         log.info("these options pin the drafter's choices: %s", json.dumps(drafter.settings))
         drafter.warm_up()
@@ -193,10 +198,16 @@ class DrafterWeights:
 
 
 def load_drafter(
-    source: Source | DraftModel, target: Target, capacity: Capacity, *, cuda_graphs: bool = True, **options: Any
+    source: Source | DraftModel,
+    target: Target,
+    capacity: Capacity,
+    *,
+    cuda_graphs: bool = True,
+    history: Tensor | None = None,
+    **options: Any,
 ) -> Drafter:
     """A drafter, ready to step, from a folder, a hub id or a network (which it takes over).
 
     `options` are those of `DrafterWeights`. A host that captures the step itself passes `cuda_graphs=False`.
     """
-    return DrafterWeights(source, target, **options).serve(capacity, cuda_graphs)
+    return DrafterWeights(source, target, **options).serve(capacity, cuda_graphs, history)

@@ -1,7 +1,6 @@
 """One draft step as a function of tensors: fixed shapes, and no value read on the host."""
 
-from collections.abc import Callable
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +11,13 @@ from dflash_engine.attention.paged import PagedPass
 from dflash_engine.cache.pool import KVPool, PageGroup
 from dflash_engine.models.drafter import DraftModel, attention_specs
 from dflash_engine.models.layers import paged_mixer
-from dflash_engine.ops.types import BlockShape, Candidates, DraftSampling, Lattice, Requests, Selection, StepRows
+from dflash_engine.ops.types import BlockShape, Candidates, DraftSampling, Lattice, Requests, StepRows
 from dflash_engine.runtime.contract import Proposal, StepInput, StepOutput, Target
 from dflash_engine.runtime.head import Head
+from dflash_engine.runtime.planner import Planner
 
-_CONFIDENCE_CANDIDATES = 16
-_PRUNED_CANDIDATES = 32
+CANDIDATES = 16
+PRUNED_CANDIDATES = 32
 
 
 class DraftStep:
@@ -32,12 +32,13 @@ class DraftStep:
         sample_drafts: bool,
         confidence: bool,
         prune: bool,
+        planner: Planner | None = None,
     ) -> None:
         self.model, self.pool, self.backend = model, pool, backend
         self.draft_tokens, self.sample_drafts = draft_tokens, sample_drafts
         self._embed, self._head, self._confidence = target.embed, head, confidence
         self._ranks = target.ranks
-        self._count = model.candidates or (_PRUNED_CANDIDATES if prune else None)
+        self._count = model.candidates or (PRUNED_CANDIDATES if prune else None)
         self._specs = attention_specs(model.config)
         self._dtype = model.norm.weight.dtype
         self._embedding_scale = model.config.input_embedding_scale or target.embedding_scale
@@ -50,8 +51,12 @@ class DraftStep:
         self._shape = BlockShape(
             pool.shape.max_length, draft_tokens, model.config.mask_token_id, model.config.block_size
         )
-        self._slots = range(model.first_draft_slot, model.first_draft_slot + draft_tokens)
-        self._offsets = torch.arange(1, draft_tokens + 1, device=target.device)
+        self.planner = planner
+        self.takes_sampling = sample_drafts or planner is not None
+        self._slots = range(
+            model.first_draft_slot, model.first_draft_slot + (planner.drafts if planner else draft_tokens)
+        )
+        self._offsets = torch.arange(1, (planner.depths if planner else draft_tokens) + 1, device=target.device)
 
     def ingest(self, inputs: StepInput) -> StepRows:
         """Stores the context K/V of the kept rows."""
@@ -67,6 +72,8 @@ class DraftStep:
             targets = [(group, self._tables(inputs, group)) for group in self.pool.groups]
             rotation = model.frequencies, model.rotary_scale
             ops.store_context(kv, model.k_norms, config.rms_norm_eps, *rotation, rows, targets, self._owners(inputs))
+        if self.planner is not None:
+            self.planner.learn(inputs, rows)
         return rows
 
     def __call__(self, inputs: StepInput, bound: int) -> StepOutput:
@@ -74,18 +81,12 @@ class DraftStep:
         rows = self.ingest(inputs)
         hidden = self._run_block(inputs, rows, bound)
         sampling = None
-        if self.sample_drafts and inputs.temperature is not None and inputs.seeds is not None:
+        if self.takes_sampling and inputs.temperature is not None and inputs.seeds is not None:
             sampling = DraftSampling(inputs.temperature, inputs.seeds, rows.lengths[:, None] + self._offsets)
-        ids, (tokens, scores, confidence) = self._select(inputs, hidden, sampling)
-        if self._confidence and confidence is None:
-            confidence = scores.softmax(-1).amax(-1)
-
-        results = {
-            "tokens": tokens,
-            "ids": ids.expand_as(scores) if sampling and ids is not None else None,
-            "probs": sampling and sampling.scale(scores).softmax(-1),
-            "confidence": confidence.nan_to_num() if self._confidence and confidence is not None else None,
-        }
+        if self.planner is None:
+            results = self._walk(inputs, hidden, sampling)
+        else:
+            results = self._plan(self.planner, inputs, rows, hidden, sampling, bound)
         found = {name: x for name, x in results.items() if x is not None}
         if self._ranks is not None:
             # Rounding may differ among ranks, and ranks that verify different drafts hang.
@@ -93,7 +94,9 @@ class DraftStep:
         return StepOutput(
             tokens=found["tokens"],
             lengths=rows.drafts,
-            proposal=sampling and Proposal(found.get("ids"), found["probs"]),
+            parents=found.get("parents"),
+            survival=found.get("survival"),
+            proposal=Proposal(found.get("ids"), found["probs"]) if "probs" in found else None,
             confidence=found.get("confidence"),
         )
 
@@ -103,23 +106,52 @@ class DraftStep:
             self.model.target_ids(None), self.model.adjust(self._head(hidden, self._slots[:slots], None).scores)
         )
 
-    def _select(
-        self, inputs: StepInput, hidden: Tensor, sampling: DraftSampling | None
-    ) -> tuple[Tensor | None, Selection]:
-        """The candidates, as the target's ids, and the picks among them."""
-        model, count = self.model, self._count
-        if model.reads_lattice and count is not None:
-            found = self._head.log_probs(hidden, self._slots, count, model.adjust)
-            assert found.ids is not None
-            rows = F.embedding(found.ids, self._embed) if isinstance(self._embed, Tensor) else self._embed(found.ids)
-            select = cast(Callable[..., Selection], model.select)
-            lattice = Lattice(rows.to(self._dtype), self._newest[inputs.slots])
-            return found.ids, select(found, hidden, inputs.anchors, sampling, lattice)
+    def _candidates(self, inputs: StepInput, hidden: Tensor, count: int | None) -> tuple[Candidates, tuple[Any, ...]]:
+        """With whatever else the family reads."""
+        model = self.model
+        if not model.reads_lattice or count is None:
+            ids, logits = self._head(hidden, self._slots, count)
+            return Candidates(ids, model.adjust(logits)), ()
+        found = self._head.log_probs(hidden, self._slots, count, model.adjust)
+        assert found.ids is not None
+        rows = F.embedding(found.ids, self._embed) if isinstance(self._embed, Tensor) else self._embed(found.ids)
+        return found, (Lattice(rows.to(self._dtype), self._newest[inputs.slots]),)
+
+    def _walk(self, inputs: StepInput, hidden: Tensor, sampling: DraftSampling | None) -> dict[str, Tensor | None]:
+        """The family's own chain."""
+        count = self._count
         if count == 1 and (sampling or self._confidence):
-            count = None if sampling else _CONFIDENCE_CANDIDATES
-        ids, logits = self._head(hidden, self._slots, count)
-        selection = model.select(Candidates(ids, model.adjust(logits)), hidden, inputs.anchors, sampling)
-        return model.target_ids(ids) if sampling else None, selection
+            count = None if sampling else CANDIDATES
+        found, more = self._candidates(inputs, hidden, count)
+        tokens, scores, confidence = self.model.select(found, hidden, inputs.anchors, sampling, *more)
+        results: dict[str, Tensor | None] = {"tokens": tokens}
+        if sampling is not None:
+            ids = self.model.target_ids(found.ids)
+            results |= {
+                "ids": None if ids is None else ids.expand_as(scores),
+                "probs": sampling.scale(scores).softmax(-1),
+            }
+        if self._confidence:
+            results["confidence"] = (scores.softmax(-1).amax(-1) if confidence is None else confidence).nan_to_num()
+        return results
+
+    def _plan(
+        self,
+        planner: Planner,
+        inputs: StepInput,
+        rows: StepRows,
+        hidden: Tensor,
+        sampling: DraftSampling | None,
+        bound: int,
+    ) -> dict[str, Tensor | None]:
+        found, more = self._candidates(inputs, hidden, planner.count)
+        ids, pairs = self.model.target_ids(found.ids), self.model.pair_scores(found, hidden, inputs.anchors, *more)
+        assert ids is not None
+        tokens, parents, survival = planner(inputs, rows, ids, pairs, sampling, bound)
+        results = {"tokens": tokens, "parents": None if planner.chain else parents, "survival": survival}
+        if self._confidence:
+            results["confidence"] = survival / F.pad(survival, (1, 0), value=1).gather(1, parents).clamp(min=1e-30)
+        return results
 
     def _run_block(self, inputs: StepInput, rows: StepRows, bound: int) -> Tensor:
         model, ops, shape = self.model, self.model.ops, rows.positions.shape

@@ -12,15 +12,18 @@ from dflash_engine.settings import SamplingParams
 _FIRST_NUCLEUS = 128
 
 
-def penalise(logits: Tensor, params: SamplingParams, prompt: set[int], output: Counter[int], drafts: list[int]) -> None:
-    """Applies the penalties in place to one request's float32 `logits` [len(drafts) + 1, vocab].
+def penalise(
+    logits: Tensor, params: SamplingParams, prompt: set[int], output: Counter[int], drafts: list[list[int]]
+) -> None:
+    """Applies the penalties in place to one request's float32 `logits` [len(drafts), vocab].
 
-    Row i counts the output so far and the first i drafts.
+    Row i counts the output so far and `drafts[i]`, those that lead to it.
     """
-    ids = list(prompt.union(output, drafts))
+    ids = list(prompt.union(output, *drafts))
     columns = torch.tensor(ids, device=logits.device)
     counts = logits.new_tensor([output[token] for token in ids]).repeat(len(logits), 1)
-    counts[1:] += (columns.new_tensor(drafts)[:, None] == columns).cumsum(0)
+    depth = max(map(len, drafts))
+    counts += (columns.new_tensor([row + [-1] * (depth - len(row)) for row in drafts])[..., None] == columns).sum(1)
     seen = (counts > 0) | torch.tensor([token in prompt for token in ids], device=logits.device)
     values, repetition = logits[:, columns], params.repetition_penalty
     values = torch.where(seen, torch.where(values > 0, values / repetition, values * repetition), values)

@@ -55,7 +55,7 @@ class TransformersNetwork:
         # A state outside attention that the config does not declare fails `check`.
         if not (model.is_backend_compatible() or any(map(is_delta_net, model.modules()))):
             raise self._refusal("it does not use transformers' attention interface")
-        self.probe_tokens = list(range(1, _PROBE_TOKENS + 1))
+        self.probe_tokens = [token % self._config.vocab_size for token in range(1, _PROBE_TOKENS + 1)]
         ids = torch.tensor([self.probe_tokens], device=model.device)
         model.set_attn_implementation("eager")
         self._expected = model(input_ids=ids, use_cache=False).logits[0, -1].float().to(model.device)

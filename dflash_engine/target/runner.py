@@ -7,7 +7,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from dflash_engine.ops.select import native_isa, ops_for
 from dflash_engine.runtime.contract import Capacity, Target
 from dflash_engine.runtime.graphs import Graphs, Replayer, batch_buckets
 from dflash_engine.runtime.recording import Recordings
+from dflash_engine.speculation.tree import NO_DRAFTS, Tree
 from dflash_engine.target.fused import FusedNetwork, can_fuse
 from dflash_engine.target.memory import SourceWeights
 from dflash_engine.target.network import TransformersNetwork
@@ -43,6 +44,12 @@ class Segment(NamedTuple):
     tokens: list[int]
     logit_rows: int
     """How many of its last rows need logits."""
+    tree: Tree = NO_DRAFTS
+    """The drafts that follow its first row."""
+
+    @classmethod
+    def of_tree(cls, slot: int, start: int, anchor: int, tree: Tree) -> "Segment":
+        return cls(slot, start, [anchor, *tree.tokens], len(tree.tokens) + 1, tree)
 
 
 class _Batch(NamedTuple):
@@ -51,6 +58,7 @@ class _Batch(NamedTuple):
     size: int
     width: int
     bound: int
+    trees: bool
 
 
 class TargetRunner:
@@ -97,6 +105,11 @@ class TargetRunner:
         return sum(2 * spec.kv_heads * spec.head_dim for spec in self._network.specs) * self.dtype.itemsize
 
     @property
+    def takes_trees(self) -> bool:
+        """A recurrent layer has one state, so it verifies chains."""
+        return not self._network.recurrent
+
+    @property
     def slot_bytes(self) -> int:
         """Recurrent state for one request."""
         return sum(layer.slot_bytes for layer in self._network.recurrent)
@@ -135,20 +148,24 @@ class TargetRunner:
                 network.check(self.run([Segment(0, len(tokens) - 2, tokens[-2:], 1)])[0][0])
             self.pages.release(0)
 
-    def capture(self, widths: Sequence[int]) -> None:
+    def capture(self, widths: Sequence[int], trees: bool = False, most_rows: int | None = None) -> None:
         """Captures the passes in which every request has one of these numbers of rows, where that is possible."""
+        self._keys = set[tuple[int, int]]()
         slots, on_gpu = self._pool.shape.slots, self.device.type == "cuda"
         if self._spread or self._backend.pays_for_bound or not (on_gpu or self._network.has_fixed_shapes):
             return
         # On a CPU, padding is work and a recording is free.
         graphs: Replayer[PassOutput] = Graphs(self.device) if on_gpu else Recordings()
-        self._widths, self._buckets = tuple(widths), batch_buckets(slots) if on_gpu else range(1, slots + 1)
-        self._buffer = torch.zeros(slots * (max(widths) + 2), dtype=torch.long, device=self.device)
+        self._buckets = batch_buckets(slots) if on_gpu else range(1, slots + 1)
+        self._buffer = torch.zeros(slots * (3 * max(widths) + 2), dtype=torch.long, device=self.device)
         try:
             for width in sorted(widths, reverse=True):
                 for size in reversed(self._buckets):
-                    packed = self._load([], size, width) if on_gpu else self._buffer[: size * (width + 2)]
-                    batches = [_Batch(size, width, self._pool.shape.max_length)]
+                    if width > 1 and most_rows is not None and size * width > most_rows:
+                        continue
+                    self._keys.add((size, width))
+                    packed = self._load([], size, width) if on_gpu else self._buffer[: size * (3 * width + 2)]
+                    batches = [_Batch(size, width, self._pool.shape.max_length, trees and width > 2)]
                     graphs.capture((size, width), partial(self._forward, packed, batches, None))
         except RuntimeError as error:
             log.warning("the target runs without CUDA graphs, since capturing it failed: %s", first_line(error))
@@ -161,16 +178,34 @@ class TargetRunner:
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         wanted = [row for end, part in zip(ends, segments, strict=True) for row in range(end - part.logit_rows, end)]
         everything, width = len(wanted) == ends[-1], runs[0][0]
-        if self._graphs and everything and len(runs) == 1 and width in self._widths:
-            size = self._buckets[bisect_left(self._buckets, len(segments))]
+        size = self._buckets[bisect_left(self._buckets, len(segments))] if self._graphs else 0
+        if self._graphs and everything and len(runs) == 1 and (size, width) in self._keys:
             self._load(segments, size, width)
             logits, features = self._graphs.replay((size, width))
             return logits[: ends[-1]], None if features is None else features[: ends[-1]]
-        batches = [_Batch(len(run), width, max(segment.start for segment in run)) for width, run in runs]
+        batches = [
+            _Batch(len(run), width, max(each.start for each in run), any(each.tree.parents for each in run))
+            for width, run in runs
+        ]
         # A head needs at least one row.
         rows = None if everything else torch.tensor(wanted or [0], device=self.device)
         logits, features = self._forward(_pack(segments).to(self.device), batches, rows)
         return logits[: len(wanted)], features
+
+    def commit(self, segments: Sequence[Segment], paths: Sequence[Sequence[int]]) -> None:
+        """Moves the K/V of the rows that each segment keeps to follow its context."""
+        moves = [
+            (segment.slot, segment.start + row, segment.start + depth)
+            for segment, path in zip(segments, paths, strict=True)
+            if segment.tree.parents
+            for depth, row in enumerate(path)
+            if row != depth
+        ]
+        if moves:
+            table = torch.tensor(moves, device=self.device).T
+            for group in self._pool.groups:
+                source, destination = pool_rows(group.tables, table[0], table[1:], group.page_size)
+                group.kv.index_copy_(1, destination, group.kv.index_select(1, source))
 
     def _load(self, segments: Sequence[Segment], size: int, width: int) -> Tensor:
         padding = Segment(self._pool.shape.slots, 0, [0] * width, width)
@@ -179,19 +214,23 @@ class TargetRunner:
 
     def _forward(self, packed: Tensor, batches: list[_Batch], rows: Tensor | None) -> PassOutput:
         sizes, pool = [batch.size for batch in batches], self._pool
-        slots, starts, ids = packed.tensor_split([sum(sizes), 2 * sum(sizes)])
+        slots, starts, rest = packed.tensor_split([sum(sizes), 2 * sum(sizes)])
+        ids, *shape = rest.view(3, -1)
+        trees = zip(*(x.split([batch.size * batch.width for batch in batches]) for x in shape), strict=True)
         layouts: dict[Any, list[Layout]] = {group: [] for group in pool.groups}
         all_positions, runs = [], []
-        for batch, owners, lengths in zip(batches, slots.split(sizes), starts.split(sizes), strict=True):
-            positions = lengths[:, None] + torch.arange(batch.width, device=self.device)
-            all_positions.append(positions.view(-1))
+        for batch, owners, lengths, tree in zip(batches, slots.split(sizes), starts.split(sizes), trees, strict=True):
+            depths, paths = (x.view(batch.size, -1) for x in tree)
+            places = lengths[:, None] + torch.arange(batch.width, device=self.device)
+            all_positions.append((lengths[:, None] + depths if batch.trees else places).view(-1))
             runs.append(Run(owners, lengths, batch.width))
             for group, parts in layouts.items():
                 layout = Layout(
                     tables=group.tables,
                     owners=owners,
                     lengths=lengths,
-                    block_rows=pool_rows(group.tables, owners[:, None], positions, group.page_size),
+                    block_rows=pool_rows(group.tables, owners[:, None], places, group.page_size),
+                    tree=(depths, paths) if batch.trees else None,
                     page_size=group.page_size,
                     bound=batch.bound,
                 )
@@ -213,9 +252,19 @@ def _backend_for(workload: Workload) -> AttentionBackend:
 
 
 def _pack(segments: Sequence[Segment]) -> Tensor:
-    """Slots, starts and tokens in one tensor, for one copy to the device."""
-    tokens = [token for segment in segments for token in segment.tokens]
-    return torch.tensor([segment.slot for segment in segments] + [segment.start for segment in segments] + tokens)
+    """Slots and starts, and each row's token, depth and path, in one tensor for one copy to the device."""
+    tokens, depths, paths = [token for segment in segments for token in segment.tokens], [], []
+    for segment in segments:
+        if segment.tree.parents:
+            depths += [len(path) - 1 for path in segment.tree.paths]
+            paths += [sum(1 << row for row in path) for path in segment.tree.paths]
+        else:
+            depths += range(len(segment.tokens))
+            paths += islice(chain(_CHAIN_PATHS, repeat(0)), len(segment.tokens))
+    return torch.tensor([each.slot for each in segments] + [each.start for each in segments] + tokens + depths + paths)
+
+
+_CHAIN_PATHS = [(2 << row) - 1 for row in range(63)]
 
 
 def _pack_projections(parents: list[nn.Module], ops: Ops, weights: SourceWeights) -> None:

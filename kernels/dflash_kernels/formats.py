@@ -8,3 +8,8 @@ costs one integer addition, and the result feeds fp8 tensor cores as it is.
 INT4_GROUP = 128
 INT4_LEVELS = (8, 20, 26, 31, 34, 37, 40, 43)
 """Spaced for the least squared error on normally distributed weights."""
+
+LONGEST_MATCH = 16
+"""Lookup compares so many tokens at most."""
+LOOKUP_REACH = 2**15
+"""It searches so many tokens back."""

@@ -1,5 +1,7 @@
 """Every backend against dense float64 attention, whose masks are written out here afresh."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -174,3 +176,18 @@ def test_at_full_size(backend, kv_dtype, lengths):
     if kv_dtype:
         skip_without_fp8(backend)
     Case(lengths, page=64, block=16, heads=32, kv_heads=8, size=128, kv_dtype=kv_dtype).check(backend)
+
+
+@pytest.mark.parametrize("backend", ["TORCH", "TRITON"])
+@pytest.mark.parametrize("window", [None, 3])
+def test_each_node_of_a_tree_attends_as_in_a_chain_of_its_path(backend, window):
+    paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 1, 3, 5, 6]]
+    case = Case([0, 70], True, window, block=len(paths), dtype=torch.float32)
+    shape = [[len(path) - 1 for path in paths], [sum(1 << row for row in path) for path in paths]]
+    layout = replace(case.layout, tree=tuple(torch.tensor([row] * 2, device=DEVICE) for row in shape))
+    out = BACKENDS.find(backend)[1](case.workload).plan(case.spec, layout)(case.q, case.pool, None)
+    q, kv = case.q, list(case.kv)
+    for path in paths:
+        case.q, case.kv = q[:, path], [torch.cat([x[:n], x[n:][path]]) for x, n in zip(kv, case.lengths, strict=True)]
+        for request in range(2):
+            assert error(out[request, path[-1]], case.expected(request)[-1]) < 1e-4

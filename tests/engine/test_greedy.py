@@ -97,7 +97,10 @@ def test_a_prompt_just_short_of_the_length_limit(pair):
 
 @pytest.mark.parametrize(("asked", "given"), [(1, 1), (2, 2), (3, 3), (8, 3)])
 def test_draft_lengths(pair, caplog, asked, given):
-    llm, batch = tiny_llm(pair.target, pair.drafter, speculation=Speculation(draft_tokens=asked)), prompts(5)
+    llm, batch = (
+        tiny_llm(pair.target, pair.drafter, speculation=Speculation(shape="chain", lookup=False, draft_tokens=asked)),
+        prompts(5),
+    )
     script_drafts(llm, answers := answers_of(pair.model, batch, 13), repeat(9))
     [result] = llm.generate(batch, greedy(13))
     assert result.token_ids == answers[tuple(batch[0])]

@@ -11,6 +11,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from dflash_engine import SamplingParams, Speculation
 from dflash_engine.sampling.noise import draw
 from dflash_engine.speculation import verify
+from dflash_engine.speculation.budget import Budget
 from tests.support import DEVICE
 from tests.support.targets import prompts, save_drafter, save_target, script_drafts, tiny_llm
 
@@ -66,12 +67,25 @@ def sample(small, family, speculation, seeded=False, **options):
     [
         ("dflash", "published", {"temperature": 0.7}),
         ("dflash2", "published", {"temperature": 1.3, "top_k": 5, "top_p": 0.9}),
-        ("dflash", Speculation(shape="chain"), {"min_p": 0.1, "repetition_penalty": 1.4, "presence_penalty": 0.5}),
+        (
+            "dflash",
+            Speculation(shape="chain", draft_tokens=3),
+            {"min_p": 0.1, "repetition_penalty": 1.4, "presence_penalty": 0.5},
+        ),
+        ("dflash", Speculation(draft_tokens=9), {"temperature": 0.8, "top_p": 0.95, "frequency_penalty": 0.6}),
+        ("dflash2", Speculation(shape="tree", lookup=False, draft_tokens=5), {"temperature": 1.2}),
         ("dflash2", "published", {"seeded": True, "frequency_penalty": 0.8}),
     ],
 )
 def test_chi_square(small, family, speculation, options):
     assert sample(small, family, speculation, **options) > 1e-3
+
+
+def test_chi_square_under_a_changing_budget(small, monkeypatch):
+    counts = cycle([0, 5, 1, 12, 2, 0, 3])
+    monkeypatch.setattr(Budget, "wants_drafts", lambda self, requests: next(counts) != 1)
+    monkeypatch.setattr(Budget, "share", lambda self, trees, rows: [next(counts) for _ in trees])
+    assert sample(small, "dflash", "auto", temperature=0.9) > 1e-3
 
 
 def test_chi_square_catches_a_planted_bias(small, monkeypatch):

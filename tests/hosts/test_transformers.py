@@ -41,6 +41,7 @@ def ours(model, drafter, **options):
 def compare(model, drafter, lengths, **options):
     """Drafts are `generate`'s own tokens, wrong at each slot in turn. Returns the number of draft steps."""
     inputs = padded(*lengths, device=model.device) | {"max_new_tokens": 24, "pad_token_id": 0} | options
+    chain = {"drafter_options": {"speculation": "published"}}
     torch.manual_seed(1)
     expected = model.generate(**inputs)
     answers, rows, turns, steps = expected[:, max(lengths) :].tolist(), [], count(), []
@@ -58,7 +59,7 @@ def compare(model, drafter, lengths, **options):
         patch.setattr(Lookahead, "start", lambda *arguments: rows.extend(start(*arguments)) or list(rows))
         patch.setattr(Drafter, "step", scripted)
         torch.manual_seed(1)
-        assert ours(model, drafter, **inputs).tolist() == expected.tolist()
+        assert ours(model, drafter, **inputs, **chain).tolist() == expected.tolist()
     return len(steps)
 
 
@@ -102,11 +103,23 @@ def test_any_options_give_generates_tokens(model, drafter, lengths, chosen):
 def test_a_chunked_prompt_drafts_as_a_whole_one(model, drafter, monkeypatch):
     drafts, step = [], Drafter.step
     monkeypatch.setattr(Drafter, "step", lambda *both: drafts.append((out := step(*both)).tokens.tolist()) or out)
-    ours(model, drafter, **padded(40), max_new_tokens=6)
+    options = padded(40) | {"max_new_tokens": 6, "drafter_options": {"speculation": "published"}}
+    ours(model, drafter, **options)
     whole, drafts[:] = list(drafts), []
     monkeypatch.setattr("dflash_engine.engine.lookahead._PREFILL_ROWS", 8)
-    ours(model, drafter, **padded(40), max_new_tokens=6)
+    ours(model, drafter, **options)
     assert drafts == whole
+
+
+@pytest.mark.parametrize("options", [{}, {"draft_tokens": 12}])
+@pytest.mark.parametrize("sampled", [False, True])
+def test_trees_on_a_vocabulary_so_small_that_branches_pass(tmp_path, options, sampled):
+    model, drafter = save_target(tmp_path / "a", vocab_size=6), str(save_drafter(tmp_path / "b", vocab_size=6))
+    inputs = {"input_ids": torch.tensor(prompts(9, 9, vocab=6)), "max_new_tokens": 60, "do_sample": sampled}
+    torch.manual_seed(2)
+    expected = model.generate(**inputs)
+    torch.manual_seed(2)
+    assert ours(model, drafter, **inputs, drafter_options=options).tolist() == expected.tolist()
 
 
 def test_scores_and_logits(model, drafter):

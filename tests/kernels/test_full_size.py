@@ -38,6 +38,14 @@ def test_a_head_adds_few_bytes(shape, most):
 
 
 @pytest.mark.parametrize("chip", [90, 100])
+def test_tree_kernels_compile_without_spills(chip):
+    steps = [["qwen3-8b", "fp8", 1, True, 31], ["dspark-8b", "fp8", 1, False, 31]]
+    kernels = json.loads(run_python("-m", "tests.support.full_size", str(chip), json.dumps(steps)))
+    assert {"_look_up", "_forecast", "_learn", "_grow"} < {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["stack"]] == []
+
+
+@pytest.mark.parametrize("chip", [90, 100])
 @pytest.mark.parametrize(
     "steps",
     [

@@ -25,7 +25,7 @@ def skip(*arguments, **options):
     pass
 
 
-def meta_step(shape, precision, batch=1, sampled=False, launch=skip, **changes):
+def meta_step(shape, precision, batch=1, sampled=False, nodes=0, launch=skip, **changes):
     """The tape of one step."""
     config = replace(SHAPES[shape], **changes)
     with (
@@ -39,7 +39,9 @@ def meta_step(shape, precision, batch=1, sampled=False, launch=skip, **changes):
             random_target(config, META),
             Capacity(max_requests=32, max_length=8192, pool_tokens=32 * 8192),
             attention_backend="TRITON",
-            speculation=Speculation(quantize=precision),
+            speculation=Speculation(quantize=precision, draft_tokens=nodes or "block", window=None),
+            trees=nodes > 0,
+            history=torch.zeros(32, 8193, dtype=torch.int32, device=META) if nodes else None,
             ops=FusedOps(torch.bfloat16, precision),
         )
     assert drafter.model.frequencies.is_meta  # Moved on first use.

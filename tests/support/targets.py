@@ -118,6 +118,6 @@ def script_drafts(llm, answers, correct):
             result, right = running[slot], next(correct)
             truth = answers[tuple(result.prompt_token_ids)][len(result.token_ids) :] + [0] * drafter.draft_tokens
             rows.append([(truth[index] + (index == right)) % vocab for index in range(drafter.draft_tokens)])
-        return replace(out, tokens=out.tokens.new_tensor(rows), proposal=None)
+        return replace(out, tokens=out.tokens.new_tensor(rows), proposal=None, parents=None)
 
     drafter.step = step

@@ -56,15 +56,17 @@ class _Decoding:
         self.ids, self.live = ids, [True] * len(rows)
 
     def _extend(self, rows: list[Row]) -> None:
-        if needy := [row for row in rows if not row.logits]:
+        if needy := [row for row in rows if row.logits is None]:
             self._lookahead.extend(needy)
 
     def together(self) -> Iterator[Column]:
         """Processors and the sampler see the whole batch at each position, exactly as in `generate`."""
-        blank = torch.zeros_like(self._rows[0].logits[0])
+        blank = torch.zeros_like(self._rows[0].all_logits[0])
         while True:
             self._extend([row for row in self._rows if self.live[row.slot]])
-            logits = torch.stack([row.logits[0] if self.live[row.slot] else blank for row in self._rows])
+            logits = torch.stack(
+                [row.logits if self.live[row.slot] and row.logits is not None else blank for row in self._rows]
+            )
             scores = self._processors(self.ids, logits := logits.to(self.ids.device))
             tokens = torch.multinomial(scores.softmax(1), 1)[:, 0] if self._config.do_sample else scores.max(1).indices
             for row, token in zip(self._rows, tokens.tolist(), strict=True):
@@ -81,9 +83,8 @@ class _Decoding:
                 self._extend(active := [row for row in active if self.live[row.slot]])
                 for row in list(active):
                     ids = padded[row.slot]
-                    best = [] if self._processors else torch.stack(tuple(row.logits)).max(1).indices.tolist()
-                    while row.logits and row in active:
-                        token = best.pop(0) if best else self._pick(ids, row.logits[0])
+                    while row.logits is not None and row in active:
+                        token = self._pick(ids, row.logits)
                         for each in (ids, picked[row.slot]):
                             each.append(token)
                         row.push(token)
@@ -92,6 +93,8 @@ class _Decoding:
             yield self.ids.new_tensor([queue.popleft() if queue else 0 for queue in picked]), None, None
 
     def _pick(self, ids: list[int], logits: Tensor) -> int:
+        if not self._processors:
+            return int(logits.max(0).indices)
         scores = self._processors(self.ids.new_tensor([ids]), logits[None].to(self.ids.device, copy=True))
         return int(scores.max(1).indices)
 

@@ -9,6 +9,7 @@ from dflash_engine.checkpoints.files import Source
 from dflash_engine.checkpoints.known import known_drafter
 from dflash_engine.checkpoints.load import read_config
 from dflash_engine.engine.lookahead import Lookahead
+from dflash_engine.engine.proposer import Proposer
 from dflash_engine.hosts.options import drafter_options
 from dflash_engine.runtime.contract import Capacity
 from dflash_engine.runtime.load import DrafterWeights, check_target
@@ -25,24 +26,21 @@ class _Prepared:
         check_target(config, text.hidden_size, text.vocab_size, text.num_hidden_layers)
         self.key, self._limit = key, length_limit(model.config)
         self._runner = borrow(model, config.target_layer_ids)
-        self._weights = DrafterWeights(source, self._runner.parts, **options)
+        self._weights = DrafterWeights(source, self._runner.parts, trees=self._runner.takes_trees, **options)
         self._lookahead: Lookahead | None = None
 
     def fit(self, rows: int, length: int) -> Lookahead:
         length = min(-(-length // _STEP) * _STEP, self._limit)
         if self._lookahead is not None:
-            held = self._lookahead.drafter.capacity
+            held = self._lookahead.capacity
             if held.max_requests >= rows and held.max_length >= length:
                 return self._lookahead
         self._lookahead, on_gpu = None, self._runner.device.type == "cuda"
-        page, block = 64 if on_gpu else 16, self._weights.model.config.block_size + 1
+        page, block = 64 if on_gpu else 16, self._weights.draft_tokens + 1
         capacity = Capacity(
             max_requests=rows, max_length=length, pool_tokens=rows * (length + block + page), page_size=page
         )
-        drafter = self._weights.serve(capacity)
-        self._runner.allocate(capacity, drafter.draft_tokens + 1)
-        self._runner.capture([drafter.draft_tokens + 1])
-        self._lookahead = Lookahead(self._runner, drafter)
+        self._lookahead = Lookahead(self._runner, Proposer(self._weights, self._runner, capacity))
         return self._lookahead
 
 

@@ -30,8 +30,9 @@ class Speculator(DraftModelSpeculator):
     """It holds no state by request: K/V lies in pages that vLLM's tables name, and each step says where it starts."""
 
     @using_seam()
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
+        self._history = req_states.all_token_ids.gpu
         log_through_vllm()
         self.use_acceptance_estimator = False
         self.drafter: Drafter | None = None
@@ -64,7 +65,9 @@ class Speculator(DraftModelSpeculator):
     def _serve(self, groups: list[Any], blocks: int) -> Drafter:
         self.drafter = None  # Its pool goes before the next comes.
         self._group = pages.leading_group(groups)
-        self.drafter = self._weights.serve(pages.capacity_for(self.vllm_config, groups, blocks), cuda_graphs=False)
+        self.drafter = self._weights.serve(
+            pages.capacity_for(self.vllm_config, groups, blocks), cuda_graphs=False, history=self._history
+        )
         return self.drafter
 
     @using_seam()

@@ -6,7 +6,7 @@ import torch
 
 from dflash_kernels.cpu import language as L
 from dflash_kernels.cpu.jit import Kernel
-from dflash_kernels.cpu.language import I64, LANES, Pointer, Value, Variable, loop
+from dflash_kernels.cpu.language import I64, LANES, Pointer, Value, Variable, loop, when
 
 _KEYS = 64
 _ROWS = 48
@@ -62,7 +62,8 @@ def _absorb(state: Pointer, keys: Pointer, values: Pointer, count: Value, back: 
 
 def _attention(
     part: Value, parts: Value, q_at: Value, q_stride: Value, pool_at: Value, out_at: Value,
-    tables_at: Value, table_stride: Value, owners_at: Value, lengths_at: Value, batch: Value, block: Value,
+    tables_at: Value, table_stride: Value, owners_at: Value, lengths_at: Value, depths_at: Value, paths_at: Value,
+    batch: Value, block: Value,
     kv_heads: Value, group: Value, page_bits: Value, reach: Value, scale: Value, *, dtype: torch.dtype, size: int,
 ) -> None:  # fmt: skip
     """The block's own K/V must follow the context in the pages. A share is some rows of a request's K/V head."""
@@ -73,7 +74,8 @@ def _attention(
     length = Pointer.at(lengths_at, torch.int64)[request]
     table = Pointer.at(tables_at, torch.int32) + Pointer.at(owners_at, torch.int64)[request] * table_stride
     first_row, last_row = tile * block * group // tiles, (tile + 1) * block * group // tiles
-    start, stop = L.maximum(length + first_row // group - reach, 0), length + (last_row - 1) // group + 1
+    least = L.where(paths_at > 0, L.constant(0), first_row // group)
+    start, stop = L.maximum(length + least - reach, 0), length + (last_row - 1) // group + 1
 
     def place(row: Value, stride: Value) -> Value:
         return (request * block + row // group) * stride + (head * group + row % group) * size
@@ -83,6 +85,21 @@ def _attention(
         page = table[position >> page_bits].convert("sext", I64)
         row = (page << page_bits) + (position & ((L.constant(1) << page_bits) - 1))
         return Pointer.at(pool_at, dtype) + row * row_size + head * size
+
+    def widen(position: Value, key: Value) -> None:
+        source = key_row(position)
+        for offset, buffer in ((0, keys), (kv_heads * size, values)):
+            for column in columns:
+                (buffer + key * size + column).store((source + offset + column).load())
+
+    def line_up(slot: Value, first: Value) -> None:
+        """Puts a node's path where a chain's would be, so that its result is the same to the bit."""
+        path, key = Pointer.at(paths_at, torch.int64)[request * block + slot], Variable(length - first)
+        for other in loop(0, slot + 1):
+            with when(((path >> other) & 1) > 0):
+                with when((key.value >= 0) & (key.value < _KEYS)):
+                    widen(length + other, key.value)
+                key.value += 1
 
     def prefetch(begin: Value, end: Value) -> None:
         for position in loop(begin, L.minimum(end, stop)):
@@ -102,17 +119,18 @@ def _attention(
     for first in loop(start // _KEYS * _KEYS, stop, _KEYS):
         count = L.minimum((stop - first + LANES - 1) // LANES * LANES, _KEYS)
         for key in loop(0, count):
-            source = key_row(first + key)
-            for offset, buffer in ((0, keys), (kv_heads * size, values)):
-                for column in columns:
-                    (buffer + key * size + column).store((source + offset + column).load())
+            widen(first + key, key)
         turn = L.constant(_KEYS) // (last_row - first_row) + 1
         for row in loop(first_row, last_row):
             ahead = first + _KEYS + (row - first_row) * turn
             prefetch(ahead, ahead + turn)
-            _absorb(
-                states + (row - first_row) * state_size, keys, values, count, length + row // group - first, reach, size
-            )
+            depth = Variable(row // group)
+            with when(paths_at > 0):
+                depth.value = Pointer.at(depths_at, torch.int64)[request * block + row // group]
+                with when((first + _KEYS > length) & ((row % group < 1) | (row <= first_row))):
+                    line_up(row // group, first)
+            state = states + (row - first_row) * state_size
+            _absorb(state, keys, values, count, length + depth.value - first, reach, size)
     for row in loop(first_row, last_row):
         state, out = (
             states + (row - first_row) * state_size,

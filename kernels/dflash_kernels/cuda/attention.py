@@ -4,7 +4,7 @@ The query heads that share a K/V head are rows of one tile. A long context is sp
 them to finish merges their results by log-sum-exp. The same kernel completes a library's result over the context.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -79,11 +79,20 @@ def _merge(state: tl.tuple, lse: tensor, out: tensor) -> tuple[tensor, tensor, t
 
 @triton.jit(
     do_not_specialize=["block", "splits", "table_stride", "lse_batch", "lse_slot", "lse_head"],
-    do_not_specialize_on_alignment=["tables_at", "owners_at", "lengths_at", "block_rows_at", "last_keys_at"],
+    do_not_specialize_on_alignment=[
+        "tables_at",
+        "owners_at",
+        "lengths_at",
+        "block_rows_at",
+        "last_keys_at",
+        "depths_at",
+        "paths_at",
+    ],
 )
 def _attention(
     q_at: tensor, k_at: tensor, v_at: tensor, out_at: tensor, tables_at: tensor, owners_at: tensor, lengths_at: tensor,
-    block_rows_at: tensor, last_keys_at: tensor, sinks_at: tensor, parts_at: tensor, part_lse_at: tensor,
+    block_rows_at: tensor, last_keys_at: tensor, depths_at: tensor, paths_at: tensor,
+    sinks_at: tensor, parts_at: tensor, part_lse_at: tensor,
     arrivals_at: tensor, prior_at: tensor, prior_lse_at: tensor,
     lse_batch: tensor, lse_slot: tensor, lse_head: tensor, table_stride: tensor, block: tensor, splits: tensor,
     CAUSAL: constexpr, REACH: constexpr, ANCHORED: constexpr, SCALE: constexpr, SOFTCAP: constexpr,
@@ -102,9 +111,10 @@ def _attention(
 
     # Each row sees the context from `oldest` on.
     length = tl.load(lengths_at + request).to(tl.int32)
+    depth = slot if depths_at is None else tl.load(depths_at + request * block + slot).to(tl.int32)
     oldest = tl.zeros((ROWS,), tl.int32)
     if REACH is not None:
-        oldest = tl.maximum(oldest + length - REACH + (0 if ANCHORED else slot), 0)
+        oldest = tl.maximum(oldest + length - REACH + (0 if ANCHORED else depth), 0)
     if prior_at is not None:
         oldest = tl.where(length >= block, length - block + slot + 1, oldest)
     start = tl.min(oldest) if REACH is not None or prior_at is not None else 0
@@ -140,6 +150,10 @@ def _attention(
             at = tl.load(block_rows_at + request * block + tl.minimum(key, block - 1))[:, None] * STRIDE + column
             back = slot[:, None] - key[None, :]
             seen = back >= 0 if CAUSAL else tl.broadcast_to((key < block)[None, :], back.shape)
+            if paths_at is not None:
+                seen &= (tl.load(paths_at + request * block + slot)[:, None] >> tl.minimum(key, 62)[None, :]) & 1 == 1
+                key_depth = tl.load(depths_at + request * block + tl.minimum(key, block - 1)).to(tl.int32)
+                back = depth[:, None] - key_depth[None, :]
             if REACH is not None and not ANCHORED:
                 seen &= tl.abs(back) <= REACH
             if last_keys_at is not None:
@@ -201,7 +215,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    requests: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
+    requests: tuple[Any, ...],
     page_size: int,
     rule: Rule,
     sinks: Tensor | None,
@@ -211,7 +225,8 @@ def attention(
 ) -> Tensor:
     """`k` and `v` are [rows, K/V heads, size], with one stride between their contiguous rows.
 
-    `requests` is page tables, each request's row of them, lengths, the blocks' rows of `k` and their last keys.
+    `requests` is page tables, each request's row of them, lengths and the blocks' rows of `k`. Then come, each or None,
+    the blocks' last keys, and a tree's depths and paths.
     """
     batch, block, heads, size = q.shape
     kv_heads, channels = k.shape[1], at_least(size, 32)

@@ -20,7 +20,7 @@ def _mix(x: tensor) -> tensor:
 
 
 @triton.jit
-def _gumbel(seed: tensor, position: tensor, tokens: tensor) -> tensor:
+def gumbel(seed: tensor, position: tensor, tokens: tensor) -> tensor:
     """`dflash_engine.sampling.noise.gumbel`."""
     low, high, place = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), position.to(tl.uint32) * 0x9E3779B9
     first = _mix(_mix(low + 0x9E3779B9) ^ _mix(high + place))
@@ -38,7 +38,7 @@ def _pick(
     """A mask of the one candidate that is picked."""
     if temperature_at is not None:
         temperature = tl.load(temperature_at + request).to(tl.float32)
-        noise = _gumbel(tl.load(seeds_at + request).to(tl.int64), tl.load(positions_at + draft), ids)
+        noise = gumbel(tl.load(seeds_at + request).to(tl.int64), tl.load(positions_at + draft), ids)
         edges = tl.where(temperature > 0, edges / tl.maximum(temperature, 1e-5) + noise, edges)
     return tl.arange(0, ids.shape[0]) == tl.argmax(tl.where(real & (edges == edges), edges, -float("inf")), 0)
 

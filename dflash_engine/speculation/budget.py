@@ -1,0 +1,95 @@
+"""How many drafts to verify, and whether to draft at all, from what rounds have cost on this machine."""
+
+from collections.abc import Callable, Sequence
+
+import numpy
+
+from dflash_engine.speculation.tree import Tree
+
+_FIRST_ROUNDS = 16
+"""Are always drafted, so that the chances are calibrated and the watchdog has something to go on."""
+_PROBE_SHARE = 0.012
+"""Of the time without drafts, what is spent on finding out whether they would pay again."""
+
+
+class Costs:
+    """Seconds by size. A shared factor follows the machine's pace and the contexts' lengths, so old points hold."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, list[float]] = {}
+        """For each range of sizes: the mean size, its cost before the factor, and how often it was seen."""
+        self._pace = 1.0
+
+    def record(self, size: int, seconds: float) -> None:
+        point = self._points.setdefault(round(4 * numpy.log2(size)), [size, numpy.inf, 0])
+        point[2] += 1
+        if point[2] <= 3:  # The first passes of a size also record or compile.
+            point[:2] = size, min(point[1], seconds / self._pace)
+            return
+        surprise = min(max(seconds / (self._pace * point[1]), 0.7), 1.3)
+        self._pace *= surprise**0.1
+        point[:2] = point[0] + 0.1 * (size - point[0]), point[1] * surprise**0.1
+
+    def __call__(self, sizes: numpy.ndarray) -> numpy.ndarray:
+        """Sizes that have not been seen enough are guessed cheap, so that they are tried."""
+        points = sorted(point for point in self._points.values() if point[2] > 1)
+        if not points:
+            return numpy.full(len(sizes), 1e-9)
+        known, costs, _ = numpy.array(points).T
+        costs = numpy.minimum.accumulate(costs[::-1])[::-1] * self._pace
+        # Beyond the largest size, cost is guessed to grow a little slower than it did up to there, but not for far.
+        half = max(known[-1] / 2, known[0])
+        growth = (
+            numpy.log(costs[-1] / numpy.interp(half, known, costs)) / numpy.log(known[-1] / half)
+            if half < known[-1]
+            else 0.3
+        )
+        below, above = (sizes / known[0]).clip(max=1), (sizes / known[-1]).clip(min=1)
+        return (
+            numpy.interp(sizes, known, costs) * below**0.4 * above ** (0.8 * min(growth, 1)) * (above / 4).clip(min=1)
+        )
+
+
+class Budget:
+    def __init__(self, widths: Callable[[int], Sequence[int] | None]) -> None:
+        """`widths` gives the rows that each of so many requests may have, all alike; or None if they may differ."""
+        self.verify, self.draft, self._widths = Costs(), Costs(), widths
+        self._gain = self._credit = 0.0
+        """What drafting has lately saved, as a share of a plain round; and the seconds set aside for a probe."""
+        self._rounds, self._probing = 0, False
+
+    def wants_drafts(self, requests: int) -> bool:
+        self._rounds += 1
+        if self._rounds <= _FIRST_ROUNDS or self._gain > 0:
+            return True
+        size = numpy.array([requests])
+        self._credit += _PROBE_SHARE * self.verify(size)[0]
+        self._probing = bool(self._credit >= self.draft(size)[0])
+        self._credit *= not self._probing
+        return self._probing
+
+    def share(self, trees: Sequence[Tree], other_rows: int = 0) -> list[int]:
+        """The nodes of each tree to verify: those of the batch, best first, that give most tokens a second."""
+        requests, most = len(trees), max((len(tree.tokens) for tree in trees), default=0)
+        if not most:
+            return [0] * requests
+        chances = numpy.zeros((requests, most))
+        for row, tree in zip(chances, trees, strict=True):
+            row[: len(tree.survival)] = tree.survival
+        if (widths := self._widths(requests)) is None:
+            order = numpy.argsort(-chances, axis=None, kind="stable")[: numpy.count_nonzero(chances)]
+            nodes, passing = numpy.arange(len(order) + 1), numpy.append(0, chances.flat[order].cumsum())
+        else:
+            each = numpy.array([width - 1 for width in widths if width <= min(len(tree.tokens) for tree in trees) + 1])
+            nodes, passing = each * requests, numpy.append(0, chances.sum(0).cumsum())[each]
+        verifying = self.verify(nodes + requests + other_rows)
+        seconds = verifying + self.draft(numpy.array([requests]))
+        # Two plain rounds come first, as the measure of all others.
+        best = int(((requests + passing) / seconds).argmax()) if self._rounds > 2 else 0
+        if not other_rows:
+            gain = 1 + passing[best] / requests - seconds[best] / verifying[0]
+            self._gain += (0.5 if self._probing else 0.08) * (gain - self._gain)
+            self._probing = False
+        if widths is None:
+            return numpy.bincount(order[:best] // most, minlength=requests).tolist()
+        return [int(each[best])] * requests
