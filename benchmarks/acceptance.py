@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from benchmarks.prompt_sets import STANDARD, load_prompts
-from dflash_engine import UsageError
+from dflash_engine import Speculation, UsageError
 from dflash_engine.checkpoints.known import known_drafter
 from dflash_engine.checks import check_int
 from dflash_engine.cli.options import Parser, add_engine_options, json_object, load_llm, run_command, sampling_params
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
     from benchmarks.measure import Run
     from benchmarks.peers import Contender
 
+LEVERS = {
+    "published": "published",
+    "chain-lookup": Speculation(shape="chain", draft_tokens="block"),
+    "tree-15": Speculation(shape="tree", draft_tokens=15, lookup=False),
+    "tree-15-lookup": Speculation(shape="tree", draft_tokens=15),
+}
 OURS, PLAIN = "dflash-engine", "dflash-engine, plain"
 
 
@@ -38,6 +44,8 @@ def _contenders(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, "
     llm = load_llm(options, max_num_seqs=concurrency)
     plain = load_llm(options, max_num_seqs=concurrency, drafter=None)
     engines = {OURS: llm, PLAIN: plain}
+    for name in options.beside:
+        engines[name] = load_llm(options, max_num_seqs=concurrency, speculation=LEVERS[name])
     contenders: dict[str, Contender] = {
         name: partial(run_engine, engine, params=params, concurrency=concurrency) for name, engine in engines.items()
     }
@@ -125,12 +133,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         nargs="+",
         default=["sample"],
         metavar="NAME|FILE",
-        help=f"sample, {', '.join(STANDARD)}, or a file",
+        help=f"sample, copying, {', '.join(STANDARD)}, or a file",
     )
     add("--num-prompts", type=int, default=16, metavar="N", help="from the start of each set (default: %(default)s)")
     add("--concurrency", type=int, default=1, metavar="N")
     add("--repeats", type=int, default=1, metavar="N", help="interleaved runs; the median is reported")
     add("--thinking", action="store_true", help="turn the chat template's thinking mode on")
+    add("--beside", nargs="+", choices=LEVERS, default=[], help="also time these fixed ways to speculate")
     add("--peers", action="store_true", help="also time transformers, its DFlash and the dflash package")
     add("--llama-cpp", type=Path, metavar="TREE", help="also time llama.cpp, from a built source tree")
     add("--llama-drafts", type=int, nargs="+", default=[3, 7], metavar="N", help="its draft counts")

@@ -16,7 +16,13 @@ def _cell(value: Any) -> str:
 def print_tables(report: dict[str, Any]) -> None:
     console, results = Console(markup=False, highlight=False), report["results"]
     tables = [
-        {"tok/s": "tokens_per_second", "over plain": "speedup", "τ": "tau", "answers as plain": "same_answers"},
+        {
+            "tok/s": "tokens_per_second",
+            "over plain": "speedup",
+            "τ": "tau",
+            "τ, no loops": "tau_without_loops",
+            "answers as plain": "same_answers",
+        },
         {
             "round: draft / verify / other, ms": "round_ms",
             "first token: p50 / p99, ms": "first_token_ms",
