@@ -6,8 +6,8 @@ import numpy
 
 from dflash_engine.speculation.tree import Tree
 
-_FIRST_ROUNDS = 16
-"""Are always drafted, so that the chances are calibrated and the watchdog has something to go on."""
+_FIRST_STEPS, _FIRST_DRAFTS = 3, 16
+"""Come whatever they cost, so that the chances are calibrated and the watchdog has something to go on."""
 _PROBE_SHARE = 0.012
 """Of the time without drafts, what is spent on finding out whether they would pay again."""
 
@@ -30,6 +30,10 @@ class Costs:
         self._pace *= surprise**0.1
         point[:2] = point[0] + 0.1 * (size - point[0]), point[1] * surprise**0.1
 
+    @property
+    def known(self) -> bool:
+        return any(point[2] > 1 for point in self._points.values())
+
     def __call__(self, sizes: numpy.ndarray) -> numpy.ndarray:
         """Sizes that have not been seen enough are guessed cheap, so that they are tried."""
         points = sorted(point for point in self._points.values() if point[2] > 1)
@@ -46,7 +50,7 @@ class Costs:
         )
         below, above = (sizes / known[0]).clip(max=1), (sizes / known[-1]).clip(min=1)
         return (
-            numpy.interp(sizes, known, costs) * below**0.4 * above ** (0.8 * min(growth, 1)) * (above / 4).clip(min=1)
+            numpy.interp(sizes, known, costs) * below**0.4 * above ** (0.8 * min(growth, 1)) * (above / 3).clip(min=1)
         )
 
 
@@ -56,11 +60,14 @@ class Budget:
         self.verify, self.draft, self._widths = Costs(), Costs(), widths
         self._gain = self._credit = 0.0
         """What drafting has lately saved, as a share of a plain round; and the seconds set aside for a probe."""
-        self._rounds, self._probing = 0, False
+        self._steps, self._drafts, self._probing = 0, 0, False
 
     def wants_drafts(self, requests: int) -> bool:
-        self._rounds += 1
-        if self._rounds <= _FIRST_ROUNDS or self._gain > 0:
+        # Plain rounds come first, as the measure of all others.
+        if not self.verify.known:
+            return False
+        if self._steps < _FIRST_STEPS or self._drafts < _FIRST_DRAFTS or self._gain > 0:
+            self._steps, self._drafts = self._steps + 1, self._drafts + requests
             return True
         size = numpy.array([requests])
         self._credit += _PROBE_SHARE * self.verify(size)[0]
@@ -84,11 +91,11 @@ class Budget:
             nodes, passing = each * requests, numpy.append(0, chances.sum(0).cumsum())[each]
         verifying = self.verify(nodes + requests + other_rows)
         seconds = verifying + self.draft(numpy.array([requests]))
-        # Two plain rounds come first, as the measure of all others.
-        best = int(((requests + passing) / seconds).argmax()) if self._rounds > 2 else 0
+        best = int(((requests + passing) / seconds).argmax())
         if not other_rows:
             gain = 1 + passing[best] / requests - seconds[best] / verifying[0]
-            self._gain += (0.5 if self._probing else 0.08) * (gain - self._gain)
+            # A larger batch is a larger sample.
+            self._gain += (0.5 if self._probing else min(0.08 * requests, 0.5)) * (gain - self._gain)
             self._probing = False
         if widths is None:
             return numpy.bincount(order[:best] // most, minlength=requests).tolist()

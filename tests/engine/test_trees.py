@@ -147,6 +147,11 @@ def test_the_budget_follows_the_load_up_and_down(widths):
     assert simulate(budget, 1, 0.7, lambda rows: (30 + rows / 10) / 3000) > 1.8
 
 
+@pytest.mark.parametrize("widths", [None, (1, 4, 8, 16)])
+def test_a_cold_start_under_load_costs_few_rounds(widths):
+    assert simulate(Budget(lambda requests: widths), 64, 0.4, lambda rows: (10 + rows) / 200, rounds=60) > 0.9
+
+
 def test_rows_go_to_the_requests_that_will_use_them():
     budget = Budget(lambda requests: None)
     simulate(budget, 2, 0.6, lambda rows: (10 + rows) / 1000, 100)
