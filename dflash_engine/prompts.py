@@ -23,8 +23,8 @@ SAMPLE_PROMPTS = [
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def conversation_of(record: Any) -> Messages:
-    """The messages up to the last one that an assistant would answer."""
+def conversation_of(record: Any, keep_answers: bool = False) -> Messages:
+    """The messages up to the last one that an assistant would answer, or with `keep_answers` all."""
     if isinstance(record, dict):
         keys = ("messages", "conversations", "prompt", "question", "problem", "turns")
         if (key := next((key for key in keys if record.get(key)), None)) is None:
@@ -42,7 +42,7 @@ def conversation_of(record: Any) -> Messages:
         else item
         for item in record
     ]
-    while messages and messages[-1].get("role") == "assistant":
+    while not keep_answers and messages and messages[-1].get("role") == "assistant":
         messages.pop()
     if not messages or not all("role" in item and "content" in item for item in messages):
         raise UsageError("it needs a message to answer, and each message needs a role and content")
@@ -73,7 +73,7 @@ def _records(path: Path, text: str) -> list[tuple[str, Any]]:
     return records
 
 
-def read_prompts(path: str | Path) -> list[Messages]:
+def read_prompts(path: str | Path, keep_answers: bool = False) -> list[Messages]:
     """A conversation for each record of a UTF-8 file: JSON Lines, a JSON array, or plain text with a prompt a line."""
     path, conversations = Path(path), []
     try:
@@ -82,7 +82,7 @@ def read_prompts(path: str | Path) -> list[Messages]:
         raise UsageError(f"cannot read {path} as UTF-8 text: {error}") from error
     for place, record in _records(path, text) if text.strip() else ():
         try:
-            conversations.append(conversation_of(record))
+            conversations.append(conversation_of(record, keep_answers))
         except UsageError as error:
             raise UsageError(f"{path}, {place}: {error}") from error
     if not conversations:

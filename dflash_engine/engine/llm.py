@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -48,6 +48,7 @@ class LLM:
         max_model_len: int | None = None,
         max_prefill_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
+        taps: Sequence[int] = (),
     ) -> None:
         self.speculation, self.device = Speculation.resolve(speculation), resolve_device(device)
         attention_backend = backend_name(attention_backend)
@@ -75,7 +76,7 @@ class LLM:
         weights = load_weights(model, config, self.dtype, self.device, device_map)
         self.device = weights.device
         self._eos, self._vocab_size = eos_tokens(weights), text.vocab_size
-        runner = TargetRunner(weights, drafter_config.target_layer_ids if drafter_config else ())
+        runner = TargetRunner(weights, drafter_config.target_layer_ids if drafter_config else taps, borrowed=bool(taps))
         del weights
         options: dict[str, Any] = {"attention_backend": attention_backend, "speculation": self.speculation}
         options |= {"overrides": drafter_overrides, "trees": runner.takes_trees}
@@ -110,7 +111,7 @@ class LLM:
     ) -> Iterator[Update]:
         return self.stream(self.encode_chats(conversations, chat_template_kwargs), params)
 
-    def stream(self, prompts: Prompts, params: Params = None) -> Iterator[Update]:
+    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Update]:
         """`generate`, a token at a time. Every prompt is checked first. Closing the iterator cancels the rest."""
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
@@ -125,7 +126,7 @@ class LLM:
         ]
         return self._run(requests, updates)
 
-    def _run(self, requests: list[Request], updates: deque[Update]) -> Iterator[Update]:
+    def _run(self, requests: list[Request], updates: deque[Update]) -> Generator[Update]:
         scheduler, unfinished = self.engine.scheduler, len(requests)
         scheduler.waiting.extend(requests)
         try:

@@ -1,5 +1,6 @@
 """One round of the built-in host: verify and prefill in one target pass, then one draft step."""
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from time import perf_counter
 
@@ -20,6 +21,8 @@ class Engine:
     def __init__(self, runner: TargetRunner, proposer: Proposer | None, scheduler: Scheduler) -> None:
         self.runner, self.proposer, self.scheduler = runner, proposer, scheduler
         self.timings = Timings()
+        self.observer: Callable[[Request, int, Tensor], None] | None = None
+        """Is shown the features of each request's committed rows, and the position of the first."""
 
     @torch.inference_mode()
     def round(self) -> None:
@@ -49,10 +52,15 @@ class Engine:
         paths = self._commit(requests, segments, logits)
         self.runner.commit(segments, paths)
         drafting = perf_counter()
-        if proposer is not None and features is not None:
-            if not prefills:
-                proposer.verified(len(features), drafting - verifying)
-            _draft(proposer, requests, segments, paths, features)
+        if features is not None:
+            kept = _kept_features(segments, paths, features)
+            if self.observer is not None:
+                for request, segment, part in zip(requests, segments, kept, strict=True):
+                    self.observer(request, segment.start, part)
+            if proposer is not None:
+                if not prefills:
+                    proposer.verified(len(features), drafting - verifying)
+                _draft(proposer, requests, kept)
         drafted = perf_counter()
         scheduler.remove([request for request in requests if request.finished])
 
@@ -83,13 +91,15 @@ class Engine:
         return paths
 
 
-def _draft(
-    proposer: Proposer, requests: list[Request], segments: list[Segment], paths: list[list[int]], features: Tensor
-) -> None:
+def _kept_features(segments: list[Segment], paths: list[list[int]], features: Tensor) -> Sequence[Tensor]:
     starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
     rows = [start + row for start, path in zip(starts, paths, strict=False) for row in path]
     kept = features.clone() if len(rows) == len(features) else features[rows]
-    for request, part in zip(requests, kept.split([len(path) for path in paths]), strict=True):
+    return kept.split([len(path) for path in paths])
+
+
+def _draft(proposer: Proposer, requests: list[Request], kept: Sequence[Tensor]) -> None:
+    for request, part in zip(requests, kept, strict=True):
         proposer.keep(request.slot, part)
     if reading := [request for request in requests if request.unread and not request.finished]:
         proposer.store([request.wish() for request in reading])

@@ -63,13 +63,15 @@ def _rounds(passed: list[int]) -> list[int]:
     """The drafts that pass in each round, given those that pass from each position."""
     rounds, at = [], 0
     while at < len(passed):
-        rounds.append(passed[at])
+        rounds.append(min(passed[at], len(passed) - at - 1))
         at += passed[at] + 1
     return rounds
 
 
 @torch.inference_mode()
-def score(weights: DrafterWeights, answers: Sequence[Answer], taps: Sequence[int]) -> Score:
+def score(
+    weights: DrafterWeights, answers: Sequence[Answer], taps: Sequence[int], loss_slots: int = _LOSS_SLOTS
+) -> Score:
     """`taps` are those that the answers hold. Each position is a request of the real step, over shared pages."""
     pages = max(len(each.tokens) for each in answers) // _PAGE + 1
     sizes: dict[str, Any] = {"max_length": pages * _PAGE, "pool_tokens": pages * _PAGE, "page_size": _PAGE}
@@ -90,7 +92,9 @@ def score(weights: DrafterWeights, answers: Sequence[Answer], taps: Sequence[int
             rows = {"features": features[at - 1], "row_starts": each, "keep": torch.ones_like(at), "starts": at - 1}
             inputs = replace(whole, slots=each, anchors=tokens[at], page_tables=tables[: len(at)], **rows)
             counts += (drafter.run(inputs).tokens == truths[at]).cumprod(1).sum(1).tolist()
-            (ids, logits), wanted = drafter.logits(inputs, _LOSS_SLOTS), truths[at, :_LOSS_SLOTS]
+            if not loss_slots:
+                continue
+            (ids, logits), wanted = drafter.logits(inputs, loss_slots), truths[at, :loss_slots]
             if ids is not None:  # A token outside the draft vocabulary has no loss.
                 known, column = (wanted[..., None] == ids).max(2)
                 wanted = torch.where(known, column, -100)
@@ -101,5 +105,5 @@ def score(weights: DrafterWeights, answers: Sequence[Answer], taps: Sequence[int
     if not passed:
         raise UsageError("the target ended every answer at once, so there is nothing to draft: give other prompts")
     by_slot = [sum(count > slot for count in rounds) / len(rounds) for slot in range(drafts)]
-    loss = torch.cat(losses).mean().nan_to_num(1e9).item()
+    loss = torch.cat(losses).mean().nan_to_num(1e9).item() if losses else 0.0
     return Score(loss, 1 + sum(passed) / len(passed), 1 + sum(by_slot), by_slot)

@@ -69,6 +69,21 @@ class DSparkModel(DraftModel):
         drive = F.linear(hidden.narrow(1, self.first_draft_slot, drafts), weight, bias).float()
         return walk, drive, None if walk is None or walk.mixer is None else drive[..., : len(walk.mixer)]
 
+    def forced(self, hidden: Tensor, before: Tensor) -> dict[str, Tensor]:
+        """For training, given the true token `before` each draft: the Markov query and the confidence's logit."""
+        walk, drive, driven = self._drive(F.pad(hidden, (0, 0, self.first_draft_slot, 0)), hidden.shape[1])
+        parts = {} if drive is None or self.confidence_head is None else {"trust": drive[..., -1]}
+        if walk is not None:
+            codes, queries = F.embedding(before, walk.previous).float(), []
+            state = torch.zeros_like(codes[:, 0])
+            for slot, code in enumerate(codes.unbind(1)):
+                query, state = markov_query(walk, code, state, None if driven is None else driven[:, slot])
+                queries.append(query)
+            parts["query"] = torch.stack(queries, 1)
+            if walk.trust is not None:
+                parts["trust"] = parts["trust"] + codes @ walk.trust.float()
+        return parts
+
     def pair_scores(self, candidates: Candidates, hidden: Tensor, anchors: Tensor) -> Tensor:
         """An rnn head's state is taken along each slot's first candidate."""
         (ids, scores), tokens = candidates, self.target_ids(candidates.ids)

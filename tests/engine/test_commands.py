@@ -2,14 +2,12 @@ import json
 import sys
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from benchmarks import acceptance
 from dflash_engine import SamplingParams, UsageError, read_prompts
 from dflash_engine.cli.main import main
 from tests.support import run_python
-from tests.support.targets import save_drafter, save_target, tiny_llm
+from tests.support.targets import save_byte_tokenizer, save_drafter, save_target, tiny_llm
 
 HELLO = [{"role": "user", "content": "héllo\u2028there"}]
 
@@ -20,12 +18,7 @@ def talker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("talker")
     save_target(folder / "target", vocab_size=256)
     save_drafter(folder / "drafter", vocab_size=256, dflash_config={"target_layer_ids": [0, 2]})
-    backend = Tokenizer(
-        models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    template = "{{ messages[-1].content }}{{ '?' if enable_thinking else ':' }}"
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(folder / "target")
+    save_byte_tokenizer(folder / "target")
     return folder
 
 

@@ -19,6 +19,7 @@ LAYERS = [
     "target",
     "engine",
     "hosts inspection",
+    "training",
     "cli __init__ __main__",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}

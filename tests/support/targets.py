@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dflash_engine import LLM, build_model
 from dflash_engine.checkpoints.load import resolve_config
@@ -59,6 +60,14 @@ def save_target(folder, kind="qwen3", **changes):
     model = randomise(AutoModelForCausalLM.from_config(config, attn_implementation="eager")).eval()
     model.save_pretrained(folder)
     return model
+
+
+def save_byte_tokenizer(folder, template="{{ messages[-1].content }}{{ '?' if enable_thinking else ':' }}"):
+    backend = Tokenizer(
+        models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(folder)
 
 
 def raw_config(family="dflash", **changes):

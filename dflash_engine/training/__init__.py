@@ -1,0 +1,1 @@
+"""Trains the very network that the runtime serves."""

@@ -1,0 +1,64 @@
+"""AdamW, and Muon for the layers' matrices."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from dflash_engine.training.options import Training
+
+_WARM_UP = 0.04
+
+
+def _orthogonal(x: Tensor) -> Tensor:
+    """Newton-Schulz steps. torch.optim.Muon takes them in bfloat16 always, which many CPUs can only emulate."""
+    tall = x.shape[0] > x.shape[1]
+    x = (x.T if tall else x).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, options: Training) -> None:
+        self._weights, self._peak = dict(model.named_parameters()), options.learning_rate
+        matrices = [name for name, x in self._weights.items() if x.dim() == 2 and name.startswith(("layers.", "fc."))]
+        self._momenta = {
+            name: torch.zeros_like(self._weights[name]) for name in matrices if options.optimizer == "muon"
+        }
+        self._others = {name: x for name, x in self._weights.items() if name not in self._momenta}
+        self._adam = torch.optim.AdamW(self._others.values(), betas=(0.9, 0.95), weight_decay=0, fused=True)
+
+    @torch.no_grad()
+    def step(self, progress: float) -> None:
+        """`progress` runs from 0 to 1, for a warm-up and then a cosine."""
+        rate = self._peak * min((progress + 0.002) / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
+        nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.step()
+        for name, momentum in self._momenta.items():
+            weight = self._weights[name]
+            assert weight.grad is not None
+            update = _orthogonal(weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95))
+            weight.mul_(1 - 0.1 * rate).add_(update, alpha=-rate * 0.2 * max(weight.shape) ** 0.5)
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        """With the weights themselves."""
+        adam = {
+            f"{key}/{name}": x for name, weight in self._others.items() for key, x in self._adam.state[weight].items()
+        }
+        return adam | {f"momentum/{name}": x for name, x in self._momenta.items()} | self._weights
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for key, x in state.items():
+            kind, _, name = key.rpartition("/")
+            if kind in ("", "momentum"):
+                (self._momenta if kind else self._weights)[name].copy_(x)
+            else:
+                self._adam.state[self._weights[name]][kind] = x.to(self._weights[name].device, copy=True)

@@ -1,0 +1,92 @@
+"""The steps of training. A step's batch is a function of the seed and its number, so a run resumes exactly."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from dflash_engine.inspection.probe import Answer, score
+from dflash_engine.models.drafter import DraftModel
+from dflash_engine.runtime.contract import Target
+from dflash_engine.runtime.load import DrafterWeights
+from dflash_engine.training.batches import choose_anchors, make_batch
+from dflash_engine.training.documents import Document
+from dflash_engine.training.network import feature_scales, rank_tokens
+from dflash_engine.training.objective import Objective, sample_vocabulary
+from dflash_engine.training.optimizer import Optimizer
+from dflash_engine.training.options import Training
+
+
+def _generator(*keys: int) -> torch.Generator:
+    return torch.Generator().manual_seed(hash(keys) % 2**63)
+
+
+@lru_cache(2)
+def _order(seed: int, epoch: int, count: int) -> list[int]:
+    return torch.randperm(count, generator=_generator(seed, -2, epoch)).tolist()
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: DraftModel,
+        target: Target,
+        documents: Sequence[Document],
+        annotate: Callable[[Document], Document],
+        options: Training,
+        accelerator: Accelerator,
+    ) -> None:
+        """Every document has an anchor. `annotate` gives one its features."""
+        assert isinstance(target.embed, Tensor) and target.head_weight is not None
+        self._target, self._documents, self._annotate = target, documents, annotate
+        self._options, self._accelerator, self.model = options, accelerator, model.to(target.device)
+        sample = [features for each in documents[:16] if (features := annotate(each).features) is not None]
+        self._scales = feature_scales(sample).to(target.device)
+        if options.init:
+            self.model.get_parameter("fc.weight").data /= self._scales
+        self._ranked = rank_tokens([each.tokens[each.supervised] for each in documents], target.vocab_size)
+        tables = target.embed, target.head_weight[: target.vocab_size]
+        self.objective = accelerator.prepare(Objective(self.model, *tables, self._scales, options))
+        self.optimizer = Optimizer(self.model, options)
+
+    def backward(self, step: int) -> Tensor:
+        """Leaves the gradient of the step's mean loss, which does not depend on how many processes share it."""
+        options, accelerator, count = self._options, self._accelerator, len(self._documents)
+        grid, chosen = self.model.config.block_size if options.scheme == "grid" else None, []
+        for place in range(step * options.documents, (step + 1) * options.documents):
+            if place % accelerator.num_processes == accelerator.process_index:
+                document = self._documents[_order(options.seed, place // count, count)[place % count]]
+                anchors = choose_anchors(document, options.anchors, grid, _generator(options.seed, place))
+                chosen.append((self._annotate(document), anchors))
+        batch, vocabulary = make_batch(chosen, self.model.config, self._target.device), None
+        if 0 < options.softmax < len(self._ranked):
+            wanted = torch.cat([x.flatten() for x in (batch.tokens, *(batch.teacher or ())[:1])])
+            vocabulary = sample_vocabulary(self._ranked, wanted, options.softmax, _generator(options.seed, -3, step))
+        with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, batch.tokens.is_cuda):
+            stand_in, *sums = self.objective(batch, vocabulary)
+            loss, weight = accelerator.reduce(torch.stack(sums), "mean")
+            stand_in = stand_in / weight
+        stand_in.backward()
+        return loss / weight
+
+    def servable(self) -> DraftModel:
+        """A copy that takes the target's features as they are."""
+        model = copy.deepcopy(self.model).requires_grad_(False)
+        model.get_parameter("fc.weight").mul_(self._scales)
+        longest = max(len(each.tokens) for each in self._documents)
+        if not self._options.init or model.config.trained_length:
+            model.config = replace(model.config, trained_length=max(longest, model.config.trained_length or 0))
+        return model
+
+    def tau(self, documents: Sequence[Document]) -> float:
+        """Of the published chain, in the serving path, from each document's first answer on."""
+        taps, answers = self.model.config.target_layer_ids, []
+        for tokens, supervised, features, *_ in map(self._annotate, documents):
+            assert features is not None
+            states = features.to(self._target.device).unflatten(1, (len(taps), -1))
+            answers.append(Answer(tokens.to(states.device), int(supervised.int().argmax()), states))
+        return score(DrafterWeights(self.servable(), self._target, speculation="published"), answers, taps, 0).tau
