@@ -78,6 +78,7 @@ def main() -> int:
         "gpu or device",
         "--ignore=tests/runtime/test_oracle.py",
         "--ignore=tests/runtime/test_trainers.py",
+        "--ignore=tests/training",
         "--tb=short",
         "-rs",
         *workers,
@@ -89,6 +90,7 @@ def main() -> int:
     heads = "--shape", *_HEADS, "--precision", "fp8", "--context", "1024"
     for arguments in ((), heads, _TREE, libraries):
         record(start("timing", "benchmarks.draft_step", *arguments).finish(started + _ALL_SECONDS))
+    record(start("diffusion", "benchmarks.diffusion").finish(started + _ALL_SECONDS))
     print(f"The report is {out}")
     return any(stage["status"] != "passed" for stage in stages)
 

@@ -11,6 +11,8 @@ _MODULES = {
     "checkpoints.known": ("known_drafter",),
     "checkpoints.load": ("load_model", "read_config"),
     "config": ("DrafterConfig", "Mask"),
+    "diffusion.llm": ("DiffusionLLM",),
+    "diffusion.request": ("DiffusionState",),
     "engine.llm": ("LLM",),
     "engine.results": ("Result", "Update"),
     "errors": ("BackendError", "CheckpointError", "UsageError"),

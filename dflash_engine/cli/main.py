@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from dflash_engine.cli import generate, inspect, train, warm_up
+from dflash_engine.cli import diffuse, generate, inspect, train, warm_up
 from dflash_engine.cli.options import Parser, run_command
 
-_COMMANDS = {"generate": generate, "inspect": inspect, "train": train, "warm-up": warm_up}
+_COMMANDS = {"generate": generate, "inspect": inspect, "train": train, "diffuse": diffuse, "warm-up": warm_up}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -88,6 +88,10 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--device-map", metavar="NAME", help="spread the target over GPUs, as with auto")
     add("--max-model-len", type=int, metavar="N", help="the most tokens of a prompt and its answer")
     add_drafter_options(parser)
+    add_sampling_options(parser)
+
+
+def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=int, default=256, metavar="N")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")

@@ -1,9 +1,7 @@
 """`LLM`: a target, a drafter and continuous batching in one object."""
 
-import sys
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,23 +11,18 @@ from dflash_engine.checkpoints.files import Source
 from dflash_engine.checkpoints.known import known_drafter
 from dflash_engine.checkpoints.load import read_config
 from dflash_engine.checks import check_int
-from dflash_engine.devices import resolve_device, resolve_dtype
+from dflash_engine.devices import resolve_device
 from dflash_engine.engine.build import build_engine, plan_capacity
+from dflash_engine.engine.frontend import Conversation, Frontend, Params, Prompts, results_of
 from dflash_engine.engine.request import Request
 from dflash_engine.engine.results import Result, Timings, Update
-from dflash_engine.errors import UsageError
-from dflash_engine.prompts import encode_chats
 from dflash_engine.runtime.load import DrafterWeights, check_target
-from dflash_engine.settings import SamplingParams, Speculation
+from dflash_engine.settings import Speculation
 from dflash_engine.target.load import eos_tokens, length_limit, load_config, load_tokenizer, load_weights
 from dflash_engine.target.runner import TargetRunner
 
-type Prompts = str | Sequence[str | Sequence[int]]
-type Conversation = Sequence[Mapping[str, Any]]
-type Params = SamplingParams | Sequence[SamplingParams] | None
 
-
-class LLM:
+class LLM(Frontend):
     """The built-in host. `docs/usage.md` describes the arguments. Use it from one thread."""
 
     @torch.no_grad()
@@ -52,21 +45,13 @@ class LLM:
     ) -> None:
         self.speculation, self.device = Speculation.resolve(speculation), resolve_device(device)
         attention_backend = backend_name(attention_backend)
-        prefill_rows = (
-            (2048 if self.device.type == "cuda" else 512) if max_prefill_tokens is None else max_prefill_tokens
-        )
-        check_int("max_num_seqs", max_num_seqs, 1, 4096)
-        check_int("max_prefill_tokens", prefill_rows, 1)
-        if kv_cache_tokens is not None:
-            check_int("kv_cache_tokens", kv_cache_tokens, 2)
+        prefill_rows = self._check_sizes(max_num_seqs, max_prefill_tokens, kv_cache_tokens)
 
         config = load_config(model)
         text, limit = config.get_text_config(), length_limit(config)
         if max_model_len is not None:
             check_int("max_model_len", max_model_len, 2, limit)
-        self.dtype = resolve_dtype(
-            dtype, config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32
-        )
+        self.dtype = self._dtype(dtype, config)
         source = known_drafter(model) if drafter == "auto" else drafter
         drafter_config = None if source is None else read_config(source, drafter_overrides)
         if drafter_config is not None:
@@ -92,8 +77,7 @@ class LLM:
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
         """Continues each prompt, a string or a list of token ids. Results come in the prompts' order."""
-        results = {update.index: update.result for update in self.stream(prompts, params) if update.result}
-        return [results[index] for index in range(len(results))]
+        return results_of(self.stream(prompts, params))
 
     def chat(
         self,
@@ -113,55 +97,9 @@ class LLM:
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Update]:
         """`generate`, a token at a time. Every prompt is checked first. Closing the iterator cancels the rest."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
-            raise UsageError(f"give one SamplingParams, or one for each of the {len(prompts)} prompts")
-        if self.tokenizer is None and any(item.stop_strings for item in each):
-            raise UsageError("stop strings need a tokenizer, and this target has none: use stop_token_ids")
         updates = deque[Update]()
         requests = [
-            Request(index, self._encode(index, prompt), item, self.max_model_len, self._eos, self.tokenizer, updates)
-            for index, (prompt, item) in enumerate(zip(prompts, each, strict=True))
+            Request(index, ids, item, self.max_model_len, self._eos, self.tokenizer, updates)
+            for index, (ids, item) in enumerate(self._checked(prompts, params))
         ]
         return self._run(requests, updates)
-
-    def _run(self, requests: list[Request], updates: deque[Update]) -> Generator[Update]:
-        scheduler, unfinished = self.engine.scheduler, len(requests)
-        scheduler.waiting.extend(requests)
-        try:
-            while unfinished:
-                while not updates:
-                    self.engine.round()
-                update = updates.popleft()
-                unfinished -= update.result is not None
-                yield update
-        finally:
-            if not sys.is_finalizing():
-                scheduler.remove(requests)
-
-    def encode_chats(
-        self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[list[int]]:
-        """The token ids of each conversation under the chat template, ready for the answer."""
-        return encode_chats(self.tokenizer, conversations, chat_template_kwargs)
-
-    def _encode(self, index: int, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            if self.tokenizer is None:
-                raise UsageError("this target has no tokenizer: give token ids")
-            ids = self.tokenizer.encode(prompt, verbose=False)
-        else:
-            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, Sequence) or not ids:
-            raise UsageError(f"prompt {index} must be a string or a list of token ids, and not empty")
-        if len(ids) >= self.max_model_len:
-            raise UsageError(
-                f"prompt {index} has {len(ids)} tokens, and the limit is {self.max_model_len} with the answer"
-            )
-        for token in ids:
-            if not isinstance(token, Integral) or not 0 <= int(token) < self._vocab_size:
-                raise UsageError(
-                    f"prompt {index} holds {token!r}, which is no token id from 0 to {self._vocab_size - 1}"
-                )
-        return [int(token) for token in ids]

@@ -59,6 +59,14 @@ class Request:
         """Tokens left to prefill. Once there is output, the newest token is the anchor and waits for a verify pass."""
         return len(self.tokens) - self.computed - bool(self.result.token_ids)
 
+    def rows(self, prefill_budget: int) -> int:
+        """In its next pass."""
+        return min(self.unread, prefill_budget) if self.unread else len(self.tree.tokens) + 1
+
+    def rewind(self) -> None:
+        """Its slot and its K/V are gone."""
+        self.slot, self.computed, self.tree = -1, 0, NO_DRAFTS
+
     def case(self) -> Case:
         # A seeded request takes the target's own draw, so its text depends on no drafter.
         tree = replace(self.tree, proposal=None) if self.tree.proposal and self.params.seed is not None else self.tree

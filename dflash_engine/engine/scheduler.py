@@ -7,7 +7,6 @@ from itertools import chain, islice
 from dflash_engine.cache.pages import PageAllocator
 from dflash_engine.engine.proposer import Proposer
 from dflash_engine.engine.request import Request
-from dflash_engine.speculation.tree import NO_DRAFTS
 
 
 class Scheduler:
@@ -31,19 +30,19 @@ class Scheduler:
         budget, work, preemptions = self._prefill_rows, [], self.preemptions
         # Preemption takes from the end of the list that this loop walks.
         for request in self.running:
-            rows = min(request.unread, budget) if request.unread else len(request.tree.tokens) + 1
+            rows = request.rows(budget)
             if rows and self._make_room(request, rows):
                 work.append((request, rows))
                 budget -= rows if request.unread else 0
         while self.waiting and self._free_slots and budget and self.preemptions == preemptions:
             request = self.waiting[0]
-            request.slot, rows = self._free_slots.pop(), min(request.unread, budget)
+            request.slot, rows = self._free_slots.pop(), request.rows(budget)
             if not self._reserve(request, rows):
                 self._free(request)
                 break
             self.running.append(self.waiting.popleft())
             work.append((request, rows))
-            budget -= rows
+            budget -= rows if request.unread else 0
         return work
 
     def _reserve(self, request: Request, rows: int) -> bool:
@@ -78,4 +77,4 @@ class Scheduler:
         if self._proposer is not None:
             self._proposer.forget(request.slot)
         self._free_slots.append(request.slot)
-        request.slot, request.computed, request.tree = -1, 0, NO_DRAFTS
+        request.rewind()

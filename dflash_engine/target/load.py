@@ -60,12 +60,12 @@ def load_weights(
     return (model.to(device) if device_map is None else model).eval().requires_grad_(False)
 
 
-def load_tokenizer(source: Source) -> Any:
+def load_tokenizer(source: Source, config: PreTrainedConfig | None = None) -> Any:
     """None for a target that has no tokenizer."""
     if not any(find_file(source, name) for name in _TOKENIZER_FILES):
         return None
     with _loading(source) as arguments:
-        return AutoTokenizer.from_pretrained(**arguments)
+        return AutoTokenizer.from_pretrained(**arguments, config=config)
 
 
 def length_limit(config: PreTrainedConfig) -> int:

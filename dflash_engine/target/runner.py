@@ -6,6 +6,7 @@ Nothing is rolled back: a pass writes its rows after the context, and the next p
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, groupby, islice, repeat
 from typing import Any, NamedTuple
@@ -46,6 +47,8 @@ class Segment(NamedTuple):
     """How many of its last rows need logits."""
     tree: Tree = NO_DRAFTS
     """The drafts that follow its first row."""
+    shift: int = 0
+    """Its positions start so far from where its K/V go."""
 
     @classmethod
     def of_tree(cls, slot: int, start: int, anchor: int, tree: Tree) -> "Segment":
@@ -114,8 +117,12 @@ class TargetRunner:
         """Recurrent state for one request."""
         return sum(layer.slot_bytes for layer in self._network.recurrent)
 
-    def allocate(self, capacity: Capacity, block_size: int) -> None:
-        """A verify pass has up to `block_size` rows a request, which may overhang the length limit."""
+    def allocate(self, capacity: Capacity, block_size: int, causal: bool = True) -> None:
+        """A verify pass has up to `block_size` rows a request, which may overhang the length limit.
+
+        Unless `causal`, a segment's rows all see each other.
+        """
+        self._network.specs = [replace(spec, mask=replace(spec.mask, causal=causal)) for spec in self._network.specs]
         specs, self._limit = tuple(self._network.specs), capacity.max_length
         shape = PoolShape(
             layers=tuple(spec.kind for spec in specs),
@@ -201,6 +208,10 @@ class TargetRunner:
             for depth, row in enumerate(path)
             if row != depth
         ]
+        self.move(moves)
+
+    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Copies K/V, for each (slot, from, to)."""
         if moves:
             table = torch.tensor(moves, device=self.device).T
             for group in self._pool.groups:
@@ -222,7 +233,7 @@ class TargetRunner:
         for batch, owners, lengths, tree in zip(batches, slots.split(sizes), starts.split(sizes), trees, strict=True):
             depths, paths = (x.view(batch.size, -1) for x in tree)
             places = lengths[:, None] + torch.arange(batch.width, device=self.device)
-            all_positions.append((lengths[:, None] + depths if batch.trees else places).view(-1))
+            all_positions.append((lengths[:, None] + depths).view(-1))
             runs.append(Run(owners, lengths, batch.width))
             for group, parts in layouts.items():
                 layout = Layout(
@@ -244,7 +255,7 @@ class TargetRunner:
 
 
 def _backend_for(workload: Workload) -> AttentionBackend:
-    if isa := native_isa(workload.device, workload.dtype):
+    if workload.specs[0].mask.causal and (isa := native_isa(workload.device, workload.dtype)):
         from dflash_engine.attention.native_backend import NativeCausalBackend
 
         return NativeCausalBackend(workload, isa)
@@ -259,7 +270,7 @@ def _pack(segments: Sequence[Segment]) -> Tensor:
             depths += [len(path) - 1 for path in segment.tree.paths]
             paths += [sum(1 << row for row in path) for path in segment.tree.paths]
         else:
-            depths += range(len(segment.tokens))
+            depths += range(segment.shift, segment.shift + len(segment.tokens))
             paths += islice(chain(_CHAIN_PATHS, repeat(0)), len(segment.tokens))
     return torch.tensor([each.slot for each in segments] + [each.start for each in segments] + tokens + depths + paths)
 

@@ -18,7 +18,7 @@ LAYERS = [
     "runtime",
     "target",
     "engine",
-    "hosts inspection",
+    "hosts inspection diffusion",
     "training",
     "cli __init__ __main__",
 ]

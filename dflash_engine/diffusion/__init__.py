@@ -1,0 +1,1 @@
+"""Fast-dLLM v2, a model that fills masked blocks itself, on the built-in host."""
