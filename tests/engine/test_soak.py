@@ -1,0 +1,82 @@
+"""The built-in host under disorder: no answer changes, and no page is lost."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dflash_engine import SamplingParams, Speculation
+from tests.support.targets import prompts, save_drafter, save_target, tiny_llm
+
+PROMPTS = [[1, 2, 3] * repeats + own for repeats in (0, 5) for own in prompts(1, 14, 17, 30, vocab=6)]
+PARAMS = [SamplingParams(temperature=0, max_tokens=30), SamplingParams(seed=3, top_p=0.9, max_tokens=19)]
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    save_target(folder := tmp_path_factory.mktemp("soak"), vocab_size=6)
+    return folder
+
+
+@cache
+def alone(target, prompt, params):
+    return tiny_llm(target, None).generate([PROMPTS[prompt]], PARAMS[params])[0].token_ids
+
+
+@pytest.mark.parametrize("speculation", ["auto", "published", Speculation(draft_tokens=20)])
+def test_requests_join_leave_and_are_interrupted_in_a_pool_that_is_too_small(target, tmp_path, speculation):
+    options = {"speculation": speculation, "kv_cache_tokens": 130, "max_prefill_tokens": 20}
+    llm = tiny_llm(target, save_drafter(tmp_path, vocab_size=6), **options)
+
+    @settings(max_examples=6)
+    @given(st.integers())
+    def soak(seed):
+        dice, streams = random.Random(seed), {}
+        for turn in range(10**6):
+            if turn < 80 and dice.random() < 0.15:
+                case = dice.randrange(len(PROMPTS)), dice.randrange(len(PARAMS))
+                streams[llm.stream([PROMPTS[case[0]]], PARAMS[case[1]])] = case
+            if not streams:
+                if turn >= 80:
+                    break
+                continue
+            stream, fate = dice.choice(list(streams)), dice.random()
+            if fate < 0.01:
+                stream.close()
+            elif fate < 0.03 and llm.engine.scheduler.running:
+                llm.engine.scheduler.preempt(dice.choice(llm.engine.scheduler.running))
+            with pytest.MonkeyPatch.context() as patch:
+                if 0.03 < fate < 0.06:
+                    patch.setattr(*dice.choice([(llm.drafter, "step"), (llm.engine.runner, "commit")]), interrupt)
+                try:
+                    result = next(stream).result
+                except (KeyboardInterrupt, StopIteration):
+                    del streams[stream]
+                    continue
+            if result:
+                assert result.token_ids == alone(target, *streams.pop(stream))
+                stream.close()
+        assert llm.drafter.used_pages == llm.engine.runner.pages.used_pages == 0
+
+    soak()
+    assert llm.engine.scheduler.preemptions > 10
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("speculation", ["auto", "published"])
+@pytest.mark.parametrize("family", ["dflash", "dflash2"])
+@pytest.mark.parametrize("scale", [torch.nan, torch.inf, 1e30, 1e6])
+def test_absurd_weights_change_no_answer(target, tmp_path, speculation, family, scale):
+    drafter = save_drafter(tmp_path, family, lambda tensors: tensors["norm.weight"].mul_(scale), vocab_size=6)
+    llm = tiny_llm(target, drafter, speculation=speculation)
+    for index, params in enumerate(PARAMS):
+        results = llm.generate(PROMPTS[:3], params)
+        assert [each.token_ids for each in results] == [alone(target, prompt, index) for prompt in range(3)]
+    for result in llm.generate(PROMPTS[:3], SamplingParams(top_k=1, max_tokens=30)):
+        assert result.token_ids == alone(target, PROMPTS.index(result.prompt_token_ids), 0)
