@@ -22,8 +22,8 @@ def configure(**speculative):
 
 
 def test_the_draft_count_and_the_taps_come_from_our_config():
-    config = configure(num_speculative_tokens=11, speculator_options={"overrides": {"target_layer_ids": [9, 2, 29]}})
-    assert config.speculative_config.num_speculative_tokens == 7
+    config = configure(num_speculative_tokens=20, speculator_options={"overrides": {"target_layer_ids": [9, 2, 29]}})
+    assert config.speculative_config.num_speculative_tokens == 15
     assert config.speculative_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids == [3, 10, 30]
     assert not hasattr(config.model_config.hf_config, "eagle_aux_hidden_state_layer_ids")
 
