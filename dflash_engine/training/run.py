@@ -40,7 +40,7 @@ from dflash_engine.training.network import is_small, plan_network, start_network
 from dflash_engine.training.options import Training
 from dflash_engine.training.trainer import Trainer
 
-_ANSWER_SHARE = 0.5
+_ANSWER_SHARE = 0.35
 """Of a timed run."""
 _CACHE_BYTES = 8 * 2**30
 _SHARD, _EPOCHS, _HELD_OUT, _SAVE_SECONDS, _REPORTS = 32, 6, 16, 60, 5
@@ -76,7 +76,9 @@ class Run:
         """`started` is the `monotonic` time from which `options.minutes` count."""
         self._out, self._work, self._template, self._started = out, out / "training", template, started
         self._accelerator = Accelerator(
-            cpu=device == "cpu" or not torch.cuda.is_available(), log_with=list(trackers), project_dir=str(self._work)
+            cpu=device == "cpu" or not torch.cuda.is_available(),
+            log_with=list(trackers) or None,
+            project_dir=str(self._work),
         )
         if options.documents < self._accelerator.num_processes:
             raise UsageError(
@@ -187,6 +189,7 @@ class Run:
     def _train(self, trainer: Trainer, documents: int, held_out: list[Document], step: int, progress: float) -> int:
         options, accelerator = self._options, self._accelerator
         steps = options.steps or math.ceil(_EPOCHS * documents / options.documents)
+        sample = held_out if accelerator.device.type == "cuda" else held_out[:4]
         began, first, last_save, reserve, shown = monotonic(), progress, -math.inf, 2.0, {}
         with self._progress(desc="training", total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
             while progress < 1:
@@ -201,8 +204,8 @@ class Run:
                     now = first + (1 - first) * (monotonic() - began) / left if left > 0 else 1.0
                     progress = broadcast(torch.tensor(now, device=accelerator.device)).item()
                 if before * _REPORTS // 1 < progress * _REPORTS // 1 < _REPORTS:
-                    measuring, shown["tau"] = monotonic(), trainer.tau(held_out)
-                    reserve = 3 + 1.5 * (monotonic() - measuring)
+                    measuring, shown["tau"] = monotonic(), trainer.tau(sample)
+                    reserve = 3 + 1.5 * (monotonic() - measuring) * len(held_out) / len(sample)
                     if bar.disable and accelerator.is_main_process:
                         tqdm.write(f"step {step}: loss {loss:.2f}, held-out τ {shown['tau']:.2f}", file=sys.stderr)
                 accelerator.log(shown, step)
