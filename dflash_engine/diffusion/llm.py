@@ -23,6 +23,9 @@ from dflash_engine.target.fused import can_fuse
 from dflash_engine.target.load import eos_tokens, length_limit, load_tokenizer, load_weights
 from dflash_engine.target.runner import TargetRunner
 
+_MOST_PREFILL_BLOCKS = 1024
+"""In one pass. They share its 4,096 segments with the requests."""
+
 
 def _read_config(source: Source) -> Any:
     raw = read_json(require_file(source, "config.json"))
@@ -62,7 +65,8 @@ class DiffusionLLM(Frontend):
     ) -> None:
         self.device, config = resolve_device(device), _read_config(model)
         self.block_size = size = config.bd_size
-        prefill_blocks = max(self._check_sizes(max_num_seqs, max_prefill_tokens, kv_cache_tokens) // size, 1)
+        prefill_rows = self._check_sizes(max_num_seqs, max_prefill_tokens, kv_cache_tokens)
+        prefill_blocks = min(max(prefill_rows // size, 1), _MOST_PREFILL_BLOCKS)
         limit = length_limit(config) if max_model_len is None else max_model_len
         check_int("max_model_len", limit, size, length_limit(config))
         check_int("kv_cache_tokens", kv_cache_tokens or size, size)

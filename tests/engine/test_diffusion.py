@@ -124,6 +124,10 @@ def test_a_full_pool_and_small_chunks_change_nothing(world):
     assert llm.engine.scheduler.preemptions > 0 == llm.engine.runner.pages.used_pages
 
 
+def test_a_huge_prefill_budget_leaves_room_for_requests(world):
+    assert answers(world.load(max_prefill_tokens=2**20), EDGES[:3]) == answers(world.llm, EDGES[:3])
+
+
 def test_the_benchmarks_baseline_is_the_reference(world):
     assert lockstep(world.model, EDGES[2:], 21, 0.9, 4) == [reference(world.model, each)[0] for each in EDGES[2:]]
 
