@@ -78,7 +78,6 @@ def main() -> int:
         "gpu or device",
         "--ignore=tests/runtime/test_oracle.py",
         "--ignore=tests/runtime/test_trainers.py",
-        "--ignore=tests/training",
         "--tb=short",
         "-rs",
         *workers,

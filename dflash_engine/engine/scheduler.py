@@ -13,7 +13,7 @@ class Scheduler:
     """First come, first served. When a pool is full the newest request gives up its pages and is recomputed later."""
 
     def __init__(self, pages: PageAllocator, proposer: Proposer | None, max_requests: int, prefill_rows: int) -> None:
-        self._pages, self._proposer, self._prefill_rows = pages, proposer, prefill_rows
+        self._pages, self._proposer, self.prefill_rows = pages, proposer, prefill_rows
         self._free_slots = list(reversed(range(max_requests)))
         self.waiting = deque[Request]()
         self.running: list[Request] = []
@@ -23,11 +23,11 @@ class Scheduler:
     def rows_to_prefill(self) -> int:
         """About how many the next round will have."""
         entering = islice(self.waiting, len(self._free_slots))
-        return min(sum(request.unread for request in chain(self.running, entering)), self._prefill_rows)
+        return min(sum(request.unread for request in chain(self.running, entering)), self.prefill_rows)
 
     def schedule(self) -> list[tuple[Request, int]]:
         """Requests with their row counts: an anchor and its drafts, or a prefill chunk. Chunks share a budget."""
-        budget, work, preemptions = self._prefill_rows, [], self.preemptions
+        budget, work, preemptions = self.prefill_rows, [], self.preemptions
         # Preemption takes from the end of the list that this loop walks.
         for request in self.running:
             rows = request.rows(budget)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from dflash_engine.attention.base import visible
 from dflash_engine.config import Mask
@@ -16,6 +16,7 @@ from dflash_engine.training.batches import Batch
 type Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """(q, k and v [blocks, block, heads, size], the context's keys and values [rows, heads, size]) to q's shape."""
 
+_TILE = 128
 _BLOCKS = 16
 """That share a call on the plain path, in which each pays for all their keys."""
 
@@ -24,12 +25,12 @@ def _rule(mask: Mask, batch: Batch, size: int) -> Callable[[Tensor, Tensor], Ten
     """Whether a query sees a key. Keys are the context's rows and then the blocks', and queries are the blocks'."""
     device, (rows, blocks) = batch.anchors.device, batch.anchors.new_tensor(batch.spans).T
     each, slots = torch.arange(len(rows), device=device), torch.arange(len(batch.anchors) * size, device=device)
-    block, document = slots // size, each.repeat_interleave(blocks * size)
+    block, document = slots // size, each.repeat_interleave(blocks * size, output_size=len(slots))
     anchor = batch.anchors[block]
     position = anchor + slots % size
     key_position = torch.cat([batch.positions, position])
     # A context row belongs to its document, which is counted below zero, and any other key to its block.
-    owner = torch.cat([-1 - each.repeat_interleave(rows), block])
+    owner = torch.cat([-1 - each.repeat_interleave(rows, output_size=len(batch.positions)), block])
 
     def sees(query: Tensor, key: Tensor) -> Tensor:
         earlier = (owner[key] == -1 - document[query]) & (key_position[key] < anchor[query])
@@ -76,16 +77,39 @@ def _compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True)
 
 
+def _tiles(batch: Batch, size: int) -> Tensor:
+    """bool [tiles of queries, tiles of keys]: those in which something may be seen.
+
+    `create_block_mask` would try every pair of a query and a key, and a step has billions.
+    """
+    rows, blocks = batch.anchors.new_tensor(batch.spans).T
+    context, count = len(batch.positions), len(batch.anchors)
+    starts = (rows.cumsum(0) - rows).repeat_interleave(blocks, output_size=count)
+    queries, keys = (torch.arange(0, end + count * size, _TILE, device=rows.device) for end in (0, context))
+    first, last = queries[:, None] // size, ((queries[:, None] + _TILE - 1) // size).clamp(max=count - 1)
+
+    def touch(low: Tensor, high: Tensor) -> Tensor:
+        return (keys + _TILE > low) & (keys < high)
+
+    earlier = touch(starts[first], starts[last] + batch.anchors[last])
+    return earlier | touch(context + first * size, context + (last + 1) * size)
+
+
+def block_mask(mask: Mask, batch: Batch, size: int) -> BlockMask:
+    sees, tiles, queries = _rule(mask, batch, size), _tiles(batch, size)[None, None].int(), len(batch.anchors) * size
+    return BlockMask.from_kv_blocks(
+        tiles.sum(3, dtype=torch.int32),
+        tiles.argsort(dim=3, descending=True, stable=True).int(),
+        BLOCK_SIZE=_TILE,
+        mask_mod=lambda _batch, _head, query, key: sees(query, key),
+        seq_lengths=(queries, len(batch.positions) + queries),
+    )
+
+
 def flexible_attention(mask: Mask, batch: Batch, size: int) -> Attend:
     """One FlexAttention call. It has no backward pass on a CPU."""
-    sees, queries, device = _rule(mask, batch, size), len(batch.anchors) * size, batch.anchors.device
-    last = queries - 1, len(batch.positions) + queries - 1
-
-    def within(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees(query.clamp(max=last[0]), key.clamp(max=last[1]))
-
-    blocks = create_block_mask(within, None, None, queries, last[1] + 1, device)
-    call: Callable[..., Any] = _compiled() if device.type == "cuda" else flex_attention
+    blocks = block_mask(mask, batch, size)
+    call: Callable[..., Any] = _compiled() if batch.anchors.is_cuda else flex_attention
     return lambda *five: (
         call(*_joined(*five), block_mask=blocks, enable_gqa=True)[0].transpose(0, 1).reshape(five[0].shape)
     )

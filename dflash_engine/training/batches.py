@@ -44,13 +44,10 @@ def make_batch(chosen: Sequence[tuple[Document, Tensor]], config: DrafterConfig,
         places, rows = anchors[:, None] + offsets, int(anchors[-1])
         labelled = F.pad(document.supervised, (0, len(offsets)))[places[:, 1:]].cumprod(1).bool()
         places = places.clamp(max=len(document.tokens) - 1)
-        taught = [
-            x[places[:, 1:].to(x.device)] for x in (document.teacher_ids, document.teacher_probs) if x is not None
-        ]
-        parts.append(
-            [document.features[:rows], torch.arange(rows), anchors, document.tokens[places], labelled, *taught]
-        )
-    columns = [torch.cat([x.to(device) for x in column]) for column in zip(*parts, strict=False)]
+        taught = [x.to(device)[places[:, 1:]] for x in (document.teacher_ids, document.teacher_probs) if x is not None]
+        features = document.features[:rows].to(device)
+        parts.append([features, torch.arange(rows), anchors, document.tokens[places], labelled, *taught])
+    columns = [torch.cat(column).to(device) for column in zip(*parts, strict=False)]
     features, positions, anchors, tokens, labelled, *teacher = columns
     spans = [(len(part[1]), len(part[2])) for part in parts]
     return Batch(features, positions, spans, anchors, tokens, labelled, (teacher[0], teacher[1]) if teacher else None)

@@ -1,9 +1,7 @@
-"""Training text, with the target's features and likeliest tokens. The target writes the answers that are missing."""
+"""Training text, with the target's features and likeliest tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,15 +11,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dflash_engine.engine.llm import LLM
-from dflash_engine.engine.request import Request
 from dflash_engine.errors import UsageError
 from dflash_engine.prompts import Messages
-from dflash_engine.settings import SamplingParams
 from dflash_engine.target.runner import Segment
 from dflash_engine.training import store
 
 TEACHER_TOKENS = 32
-_PASS_ROWS = 512
+_PIECE = 64
 
 
 class Document(NamedTuple):
@@ -54,26 +50,48 @@ def load_documents(folder: Path) -> dict[int, Document]:
 
 
 @torch.inference_mode()
-def _annotate(llm: LLM, document: Document, teacher: bool) -> list[list[Tensor]]:
-    runner, tokens, parts = llm.engine.runner, document.tokens[:-1].tolist(), []
-    for index, chunk in enumerate(batched(tokens, _PASS_ROWS)):
-        start = index * _PASS_ROWS
-        runner.pages.reserve(0, start, start + len(chunk))
-        logits, features = runner.run([Segment(0, start, list(chunk), len(chunk) * teacher)])
+def _read(llm: LLM, texts: Sequence[list[int]], teacher: bool) -> Iterator[list[Tensor]]:
+    """For each pass, the features of its rows, and if asked their likeliest tokens and those tokens' probabilities.
+
+    Texts are cut in pieces of one width, which share an attention call. A recurrent layer takes one piece a pass.
+    """
+    runner, rows = llm.engine.runner, llm.engine.scheduler.prefill_rows
+    width = _PIECE if runner.takes_trees else rows
+    count, padded = rows // width, runner.takes_trees and runner.device.type == "cuda"
+    pieces = [(index, start) for index, text in enumerate(texts) for start in range(0, len(text), width)]
+    for group in batched(pieces, count):
+        segments, real, stored = [], [], {}
+        for index, start in group:
+            tokens = texts[index][start : start + width]
+            padding = [0] * (width - len(tokens)) * padded
+            real += [True] * len(tokens) + [False] * len(padding)
+            tokens += padding
+            segments.append(Segment(index % count, start, tokens, len(tokens) * teacher))
+            stored[index] = stored.get(index, (start,))[0], start + len(tokens)
+        if not all(runner.pages.reserve(index % count, *span) for index, span in stored.items()):
+            raise UsageError("the documents are too long for the target's K/V pool")
+        logits, features = runner.run(segments)
         assert features is not None
-        likeliest = logits.float().softmax(1).topk(min(TEACHER_TOKENS, logits.shape[1]))
-        parts.append([features.clone(), likeliest.indices, likeliest.values])
-    runner.pages.release(0)
-    return parts
+        columns, kept = [features], torch.tensor(real).nonzero()[:, 0].to(features.device)
+        if teacher:
+            best = [x.float().softmax(1).topk(min(TEACHER_TOKENS, x.shape[1])) for x in logits.split(2048)]
+            columns += [torch.cat([each.indices for each in best]), torch.cat([each.values for each in best])]
+        for index, (_, end) in stored.items():
+            if end >= len(texts[index]):
+                runner.pages.release(index % count)
+        yield [x[kept] for x in columns]
 
 
-def annotate(llm: LLM, document: Document, teacher: bool) -> Document:
-    """With its features, and if asked its teacher. The engine must be idle."""
-    if document.features is not None and (document.teacher_ids is not None or not teacher):
-        return document
-    features, ids, probs = (torch.cat(column) for column in zip(*_annotate(llm, document, teacher), strict=True))
-    taught = [F.pad(x, (0, 0, 1, 0)) for x in (ids, probs)] if teacher else [None, None]
-    return Document(document.tokens, document.supervised, features, *taught)
+def annotate(llm: LLM, documents: Sequence[Document], teacher: bool) -> list[Document]:
+    """With their features, and if asked their teachers. The engine must be idle."""
+    result = list(documents)
+    lacking = [at for at, each in enumerate(result) if each.features is None or (teacher and each.teacher_ids is None)]
+    texts = [result[at].tokens[:-1].tolist() for at in lacking]
+    passes = list(_read(llm, texts, teacher))
+    columns = [torch.cat(column).split([len(text) for text in texts]) for column in zip(*passes, strict=True)]
+    for at, features, *taught in zip(lacking, *columns, strict=True):
+        result[at] = Document(*result[at][:2], features, *(F.pad(x, (0, 0, 1, 0)) for x in taught))
+    return result
 
 
 def finished_document(llm: LLM, messages: Messages, template: Mapping[str, Any]) -> Document:
@@ -91,30 +109,3 @@ def finished_document(llm: LLM, messages: Messages, template: Mapping[str, Any])
         if index and message["role"] == "assistant":
             supervised[shared(render(index, True)) : shared(render(index + 1, False))] = True
     return Document(torch.tensor(tokens)[: llm.max_model_len], supervised[: llm.max_model_len])
-
-
-def write_answers(
-    llm: LLM, chats: Mapping[int, Messages], template: Mapping[str, Any], params: SamplingParams, seed: int
-) -> Iterator[tuple[int, Document]]:
-    """In the order that they end. Features come from the passes that wrote them, and cost nothing more."""
-    prompts = dict(zip(chats, llm.encode_chats(list(chats.values()), template), strict=True))
-    prompts = {index: ids for index, ids in prompts.items() if len(ids) + 2 <= llm.max_model_len}
-    if not prompts:
-        raise UsageError(f"no prompt is shorter than the limit of {llm.max_model_len} tokens")
-    seen = defaultdict[int, list[Tensor]](list)
-
-    def observe(request: Request, start: int, features: Tensor) -> None:
-        # A preempted request starts again.
-        seen[id(request.result)][:] = [*(seen[id(request.result)] if start else ()), features.cpu()]
-
-    indices, llm.engine.observer = list(prompts), observe
-    each = [replace(params, seed=seed * 2**32 + index) for index in indices]
-    try:
-        with closing(llm.stream(list(prompts.values()), each)) as updates:
-            for update in updates:
-                if result := update.result:
-                    tokens = torch.tensor(result.prompt_token_ids + result.token_ids)
-                    supervised = torch.arange(len(tokens)) >= len(result.prompt_token_ids)
-                    yield indices[update.index], Document(tokens, supervised, torch.cat(seen.pop(id(result))))
-    finally:
-        llm.engine.observer = None

@@ -25,8 +25,8 @@ def is_small(target: Any) -> bool:
     return target.hidden_size < 1024
 
 
-def _with_head(config: DrafterConfig, family: str) -> DrafterConfig:
-    rank = 64 if is_small(config) else 256
+def _with_head(config: DrafterConfig, options: Training) -> DrafterConfig:
+    family, rank = options.family, options.rank or (64 if is_small(config) else 256)
     if family == "dflash2":
         head = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_top_k": min(16, config.vocab_size)}
         return replace(config, family=family, selector_rank=rank, **head)
@@ -47,7 +47,7 @@ def plan_network(target: Any, tokenizer: Any, options: Training) -> DrafterConfi
         config = replace(read_config(options.init), vocab_size=target.vocab_size)
         if config.family not in ("dflash", options.family or config.family) or config.family in ("laguna", "lilicorr"):
             raise UsageError(f"a {config.family} drafter cannot be the start of a {options.family or 'trained'} one")
-        return config if options.family in (None, config.family) else _with_head(config, options.family)
+        return config if options.family in (None, config.family) else _with_head(config, options)
     small, depth, hidden = is_small(target), target.num_hidden_layers, target.hidden_size
     layers, taps = options.layers or (2 if small else 5), min(options.taps or (3 if small else 5), depth)
     first, last = (depth // 4 if small else 1), depth - (2 if small else 3)
@@ -73,7 +73,7 @@ def plan_network(target: Any, tokenizer: Any, options: Training) -> DrafterConfi
         rope_theta=1e5 if small else 1e6,
         input_embedding_scale=1.0,
     )
-    return _with_head(config, options.family or "dflash")
+    return _with_head(config, options)
 
 
 def start_network(config: DrafterConfig, head: Tensor, options: Training) -> DraftModel:

@@ -21,11 +21,13 @@ class Training:
     mlp: int | None = _option(None, int, "the MLP's width")
     block_size: int | None = _option(None, int, "16, or 8 for a small target")
     taps: int | None = _option(None, int, "how many of the target's layers it reads")
+    rank: int | None = _option(None, int, "of DFlash2's or DSpark's head: 256, or 64 for a small target")
     window: int | None = _option(None, int, "make every layer slide over so many tokens")
 
     minutes: float | None = _option(None, float, "end after so long, with the writing of answers")
     steps: int | None = _option(None, int, "end after so many steps; without either, after six passes over the data")
     max_tokens: int = _option(None, int, "of an answer: 1024, or 128 on a CPU")
+    answers: int = _option(1, int, "for each prompt; all but the first open with a few sampled tokens")
     temperature: float = _option(0.0, float, "of the answers")
     features: str = _option("auto", str, "auto keeps them while they take under 8 GiB", ("auto", "cached", "online"))
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import batched
+from itertools import batched, groupby
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -24,17 +24,10 @@ from dflash_engine.engine.llm import LLM
 from dflash_engine.errors import UsageError
 from dflash_engine.prompts import Messages
 from dflash_engine.runtime.load import check_target
-from dflash_engine.settings import SamplingParams
-from dflash_engine.target.load import load_config, load_tokenizer
+from dflash_engine.target.load import length_limit, load_config, load_tokenizer
 from dflash_engine.training import store
-from dflash_engine.training.documents import (
-    Document,
-    annotate,
-    finished_document,
-    load_documents,
-    save_documents,
-    write_answers,
-)
+from dflash_engine.training.answers import write_answers
+from dflash_engine.training.documents import Document, annotate, finished_document, load_documents, save_documents
 from dflash_engine.training.export import FILES, export
 from dflash_engine.training.network import is_small, plan_network, start_network
 from dflash_engine.training.options import Training
@@ -43,7 +36,8 @@ from dflash_engine.training.trainer import Trainer
 _ANSWER_SHARE = 0.35
 """Of a timed run."""
 _CACHE_BYTES = 8 * 2**30
-_SHARD, _EPOCHS, _HELD_OUT, _SAVE_SECONDS, _REPORTS = 32, 6, 16, 60, 5
+_SHARD, _EPOCHS, _SAVE_SECONDS, _REPORTS = 32, 6, 60, 5
+_HELD_OUT = {"cpu": 16, "cuda": 96}
 
 
 def _with_defaults(options: Training, target: Any, on_gpu: bool) -> Training:
@@ -54,6 +48,12 @@ def _with_defaults(options: Training, target: Any, on_gpu: bool) -> Training:
     )
     defaults |= {"learning_rate": 3e-3 if is_small(target) else 6e-4}
     return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})
+
+
+def _engine_sizes(target: Any) -> dict[str, Any]:
+    """On a GPU: wide batches, and a pool that leaves the memory to training."""
+    sizes = {"max_num_seqs": 256, "max_prefill_tokens": 2**14, "max_model_len": min(length_limit(target), 2**15)}
+    return sizes | {"kv_cache_tokens": 2**17 if is_small(target) else 2**16}
 
 
 class Run:
@@ -95,7 +95,8 @@ class Run:
         self._chats = random.Random(options.seed).sample(list(chats), len(chats))
         digest = hashlib.sha256(json.dumps(chats).encode()).hexdigest()
         self._facts = {"target": str(target), "prompts": digest, "template": dict(template), **asdict(options)}
-        self._llm = LLM(target, None, dtype=dtype, device=place, taps=config.target_layer_ids)
+        sizes = _engine_sizes(text) if place.type == "cuda" else {}
+        self._llm = LLM(target, None, dtype=dtype, device=place, taps=config.target_layer_ids, **sizes)
         if (head := (parts := self._llm.engine.runner.parts).head_weight) is None:
             raise UsageError("the target's head is quantised or has a bias, so no drafter can be trained through it")
         config = replace(config, input_embedding_scale=config.input_embedding_scale or parts.embedding_scale)
@@ -107,7 +108,8 @@ class Run:
         """A run's record is there from its start until its drafter is whole. An older drafter stays until then too."""
         path, main = self._work / "run.safetensors", self._accelerator.is_main_process
         stored = store.load(path)[1] if path.exists() else {}
-        differing = [name for name, value in self._facts.items() if stored.get(name) != value]
+        # An option that the record lacks was at its default.
+        differing = [name for name, value in self._facts.items() if (asdict(Training()) | stored).get(name) != value]
         resumes, taken = not differing, [name for name in FILES if (self._out / name).exists()]
         if differing and stored and not overwrite:
             raise UsageError(
@@ -129,20 +131,21 @@ class Run:
 
     def _write_documents(self) -> None:
         options, accelerator, known = self._options, self._accelerator, load_documents(self._work)
-        places = range(accelerator.process_index, len(self._chats), accelerator.num_processes)
-        chats = {index: self._chats[index] for index in places if index not in known}
+        count = len(self._chats)
+        places = range(accelerator.process_index, count * options.answers, accelerator.num_processes)
+        chats = {index: self._chats[index % count] for index in places if index not in known}
         end = self._started + _ANSWER_SHARE * 60 * options.minutes if options.minutes else math.inf
         room = {"auto": _CACHE_BYTES / accelerator.num_processes, "cached": math.inf, "online": 0}[options.features]
         room -= sum(each.features.nbytes for each in known.values() if each.features is not None)
-        params = SamplingParams(temperature=options.temperature, max_tokens=options.max_tokens)
         finished = {index: chats.pop(index) for index in list(chats) if chats[index][-1]["role"] == "assistant"}
+        finished = {index: messages for index, messages in finished.items() if index < count}
 
         def documents() -> Any:
             for index, messages in finished.items():
                 document = finished_document(self._llm, messages, self._template)
-                yield index, self._annotate(document) if room > 0 and len(document.tokens) > 1 else document
-            if chats:
-                yield from write_answers(self._llm, chats, self._template, params, options.seed)
+                yield index, self._annotate([document])[0] if room > 0 and len(document.tokens) > 1 else document
+            for repeat, some in groupby(chats.items(), lambda item: item[0] // count):
+                yield from write_answers(self._llm, dict(some), self._template, options, varied=repeat > 0)
 
         with closing(documents()) as source, self._progress(desc="answers", total=len(chats) + len(finished)) as bar:
             for shard in batched(source, _SHARD):
@@ -155,13 +158,13 @@ class Run:
         accelerator.wait_for_everyone()
 
     def _split(self) -> tuple[list[Document], list[Document]]:
-        """Documents to train on, and to hold out."""
-        stored = load_documents(self._work)
-        documents = [each for _, each in sorted(stored.items()) if (each.supervised[1:] & each.supervised[:-1]).any()]
-        if len(documents) < 2:
-            raise UsageError(f"training needs at least 2 answers of 2 tokens or more, and there are {len(documents)}")
-        held = min(max(len(documents) // 20, 1), _HELD_OUT)
-        return documents[held:], documents[:held]
+        """Documents to train on, and to hold out. No answer to a held-out prompt is trained on."""
+        stored, count = sorted(load_documents(self._work).items()), len(self._chats)
+        usable = {index: each for index, each in stored if (each.supervised[1:] & each.supervised[:-1]).any()}
+        if len(firsts := [index for index in usable if index < count]) < 2:
+            raise UsageError(f"training needs at least 2 answers of 2 tokens or more, and there are {len(firsts)}")
+        held = firsts[: min(max(len(firsts) // 20, 1), _HELD_OUT[self._llm.device.type])]
+        return [each for index, each in usable.items() if index % count not in held], [usable[index] for index in held]
 
     def __call__(self) -> dict[str, Any]:
         """Returns what the model card says."""
@@ -189,7 +192,7 @@ class Run:
     def _train(self, trainer: Trainer, documents: int, held_out: list[Document], step: int, progress: float) -> int:
         options, accelerator = self._options, self._accelerator
         steps = options.steps or math.ceil(_EPOCHS * documents / options.documents)
-        sample = held_out if accelerator.device.type == "cuda" else held_out[:4]
+        sample = held_out[: _HELD_OUT[self._llm.device.type] // 4]
         began, first, last_save, reserve, shown = monotonic(), progress, -math.inf, 2.0, {}
         with self._progress(desc="training", total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
             while progress < 1:

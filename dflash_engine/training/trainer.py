@@ -36,16 +36,16 @@ class Trainer:
         model: DraftModel,
         target: Target,
         documents: Sequence[Document],
-        annotate: Callable[[Document], Document],
+        annotate: Callable[[Sequence[Document]], list[Document]],
         options: Training,
         accelerator: Accelerator,
     ) -> None:
-        """Every document has an anchor. `annotate` gives one its features."""
+        """Every document has an anchor. `annotate` gives them their features."""
         assert isinstance(target.embed, Tensor) and target.head_weight is not None
         self._target, self._documents, self._annotate = target, documents, annotate
         self._options, self._accelerator, self.model = options, accelerator, model.to(target.device)
-        sample = [features for each in documents[:16] if (features := annotate(each).features) is not None]
-        self._scales = feature_scales(sample).to(target.device)
+        sample = [each.features.to(target.device) for each in annotate(documents[:16]) if each.features is not None]
+        self._scales = feature_scales(sample)
         if options.init:
             self.model.get_parameter("fc.weight").data /= self._scales
         self._ranked = rank_tokens([each.tokens[each.supervised] for each in documents], target.vocab_size)
@@ -61,7 +61,9 @@ class Trainer:
             if place % accelerator.num_processes == accelerator.process_index:
                 document = self._documents[_order(options.seed, place // count, count)[place % count]]
                 anchors = choose_anchors(document, options.anchors, grid, _generator(options.seed, place))
-                chosen.append((self._annotate(document), anchors))
+                chosen.append((document, anchors))
+        documents, anchors = zip(*chosen, strict=True)
+        chosen = list(zip(self._annotate(documents), anchors, strict=True))
         batch, vocabulary = make_batch(chosen, self.model.config, self._target.device), None
         if 0 < options.softmax < len(self._ranked):
             wanted = torch.cat([x.flatten() for x in (batch.tokens, *(batch.teacher or ())[:1])])
@@ -85,7 +87,7 @@ class Trainer:
     def tau(self, documents: Sequence[Document]) -> float:
         """Of the published chain, in the serving path, from each document's first answer on."""
         taps, answers = self.model.config.target_layer_ids, []
-        for tokens, supervised, features, *_ in map(self._annotate, documents):
+        for tokens, supervised, features, *_ in self._annotate(documents):
             assert features is not None
             states = features.to(self._target.device).unflatten(1, (len(taps), -1))
             answers.append(Answer(tokens.to(states.device), int(supervised.int().argmax()), states))

@@ -3,20 +3,19 @@
 import json
 from dataclasses import replace
 
-import dflash.model
 import pytest
 import torch
 from torch.nn import functional as F
 
 from dflash_engine import load_drafter, read_config
 from dflash_engine.training import objective
-from dflash_engine.training.attention import flexible_attention, plain_attention
+from dflash_engine.training.attention import block_mask, flexible_attention, plain_attention
 from dflash_engine.training.batches import choose_anchors, make_batch
 from dflash_engine.training.documents import Document
 from dflash_engine.training.export import export
 from dflash_engine.training.objective import Objective, sample_vocabulary
 from dflash_engine.training.options import Training
-from tests.support import error
+from tests.support import DEVICE, error
 from tests.support.drafters import CAPACITY, DFLASH, DFLASH2, DSPARK, Host, features, network, target_for
 
 CPU, TARGET = torch.device("cpu"), target_for(DFLASH)
@@ -86,12 +85,30 @@ def test_labels_stay_inside_their_answer():
     assert torch.cat(grids).unique().tolist() == anchors.tolist()
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("mask", DFLASH.masks)
-def test_flex_attention_has_the_plain_paths_masks(mask):
-    batch = make_batch(documents(40, 9), DFLASH, CPU)
-    blocks = [torch.randn(len(batch.anchors), 4, heads, 32) for heads in (4, 2, 2)]
-    five = *blocks, *torch.randn(2, len(batch.positions), 2, 32)
-    assert error(flexible_attention(mask, batch, 4)(*five), plain_attention(mask, batch, 4)(*five)) < 1e-5
+def test_flex_attention_is_the_plain_paths(mask):
+    for lengths in ((40, 9), (150, 9, 300, 60)):
+        batch = make_batch(documents(*lengths), DFLASH, DEVICE)
+        blocks = [torch.randn(len(batch.anchors), 4, heads, 32) for heads in (4, 2, 2)]
+        five = [
+            x.to(DEVICE).requires_grad_(DEVICE != CPU) for x in (*blocks, *torch.randn(2, len(batch.positions), 2, 32))
+        ]
+        with torch.enable_grad():
+            outs = [planner(mask, batch, 4)(*five) for planner in (flexible_attention, plain_attention)]
+            assert error(*outs) < 1e-4
+            if DEVICE != CPU:
+                slopes = [torch.autograd.grad(out.square().sum(), five) for out in outs]
+                assert max(map(error, *slopes)) < 1e-3
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_no_tile_with_a_seen_key_is_skipped(size):
+    tiles = block_mask(DFLASH.masks[-1], make_batch(documents(150, 9, 300, 60, 400), DFLASH, CPU), size)
+    queries, keys = map(torch.arange, tiles.seq_lengths)
+    visited = tiles.to_dense()[0, 0].bool()
+    assert visited[queries // 128][:, keys // 128][tiles.mask_mod(0, 0, queries[:, None], keys)].all()
+    assert visited.float().mean() < 0.6
 
 
 @pytest.mark.parametrize(("loss", "weighting"), [("ce", "decay"), ("kl", "dpace"), ("tv", "decay")])
@@ -124,6 +141,7 @@ def test_a_sampled_softmax_stands_for_the_whole_vocabulary():
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "vanilla"])
 def test_an_export_runs_alike_in_its_authors_library(tmp_path, kind):
+    import dflash.model
     from specforge.modeling.draft import DSparkDraftModel
 
     config = replace(KINDS[kind], windows=(None, None), causal=(False, False))

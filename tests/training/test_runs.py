@@ -5,15 +5,17 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_engine import SamplingParams, read_config
 from dflash_engine.cli.main import main
 from dflash_engine.engine.results import acceptance_length
 from dflash_engine.training import documents, run, store
+from dflash_engine.training.answers import before_loop
 from dflash_engine.training.optimizer import Optimizer
-from tests.support import error
-from tests.support.targets import save_byte_tokenizer, save_target, tiny_llm
+from tests.support import DEVICE, error
+from tests.support.targets import prompts, save_byte_tokenizer, save_target, tiny_llm
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 SMALL = "--device cpu --dtype float32 --max-tokens 21 --documents 2"
@@ -42,9 +44,11 @@ def weights(out):
     return {name: x.tolist() for name, x in load_file(out / "model.safetensors").items()}
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("options", ["", "--family dflash2 --scheme grid", "--family dspark --loss ce+tv --softmax 64"])
 def test_an_overfitted_drafter_has_whole_blocks_accepted(folder, tmp_path, options):
-    assert main(command(folder, tmp_path, f"--steps 80 --block-size 4 --learning-rate 0.01 {options}", "same.txt")) == 0
+    options += f" --steps 80 --block-size 4 --learning-rate 0.01 --device {DEVICE.type}"
+    assert main(command(folder, tmp_path, options, "same.txt")) == 0
     llm = tiny_llm(folder / "target", tmp_path)
     [result] = llm.chat([[{"role": "user", "content": "Why?"}]], SamplingParams(temperature=0, max_tokens=21))
     assert set(result.accept_lengths[:-1]) == {llm.drafter.draft_tokens + 1}
@@ -123,6 +127,31 @@ def test_only_the_answers_of_a_finished_conversation_are_labels(folder, tmp_path
     assert main(command(folder, tmp_path, prompts="done.json")) == 0
     tokens, supervised, *_ = documents.load_documents(tmp_path / "training")[0]
     assert tiny_llm(folder / "target", None).tokenizer.decode(tokens[supervised]) == "bcd;fg;"
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("kind", ["mistral", "qwen3_5_text"])
+def test_documents_that_share_passes_have_the_targets_features_and_likeliest_tokens(tmp_path, kind):
+    model = save_target(tmp_path, kind)
+    llm = tiny_llm(tmp_path, None, taps=[1], max_prefill_tokens=192, device=DEVICE)
+    texts = [torch.tensor(ids) for ids in prompts(5, 250, 65, 2, 130)]
+    for each in documents.annotate(llm, [documents.Document(text, text > 0) for text in texts], teacher=True):
+        out = model(each.tokens[None, :-1], output_hidden_states=True)
+        assert error(each.features, out.hidden_states[2][0]) < 1e-3
+        assert error(each.teacher_probs[1:], out.logits[0].softmax(1).gather(1, each.teacher_ids[1:].cpu())) < 1e-3
+    assert llm.engine.runner.pages.used_pages == 0
+
+
+def test_further_answers_differ_and_none_to_a_held_out_prompt_is_trained_on(folder, tmp_path):
+    assert main(command(folder, tmp_path, "--steps 1 --answers 3")) == 0
+    stored = documents.load_documents(tmp_path / "training")
+    assert len({tuple(each.tokens.tolist()) for each in stored.values()}) == 3 * 7
+    assert card(tmp_path)["answer_tokens"] == 3 * 6 * 21
+
+
+def test_an_answer_ends_where_it_loops():
+    assert len(before_loop([9] + [1, 2, 3] * 100)) == 1 + 6 + 32
+    assert before_loop(twice := [*range(50)] * 2) == twice
 
 
 def test_state_of_a_later_format_is_refused(folder, tmp_path, capsys):
