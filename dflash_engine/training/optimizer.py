@@ -24,7 +24,8 @@ def _orthogonal(x: Tensor) -> Tensor:
 
 class Optimizer:
     def __init__(self, model: nn.Module, options: Training) -> None:
-        self._weights, self._peak = dict(model.named_parameters()), options.learning_rate
+        self._weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        self._peak = options.learning_rate
         matrices = [name for name, x in self._weights.items() if x.dim() == 2 and name.startswith(("layers.", "fc."))]
         self._momenta = {
             name: torch.zeros_like(self._weights[name]) for name in matrices if options.optimizer == "muon"

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from dflash_engine.checkpoints.files import Source
 from dflash_engine.inspection.probe import Answer, score
 from dflash_engine.models.drafter import DraftModel
 from dflash_engine.runtime.contract import Target
@@ -85,10 +86,15 @@ class Trainer:
         return model
 
     def tau(self, documents: Sequence[Document]) -> float:
-        """Of the published chain, in the serving path, from each document's first answer on."""
-        taps, answers = self.model.config.target_layer_ids, []
-        for tokens, supervised, features, *_ in self._annotate(documents):
-            assert features is not None
-            states = features.to(self._target.device).unflatten(1, (len(taps), -1))
-            answers.append(Answer(tokens.to(states.device), int(supervised.int().argmax()), states))
-        return score(DrafterWeights(self.servable(), self._target, speculation="published"), answers, taps, 0).tau
+        return published_tau(self.servable(), self._target, self._annotate(documents))
+
+
+def published_tau(drafter: DraftModel | Source, target: Target, documents: Sequence[Document]) -> float:
+    """In the serving path, from each document's first answer on. The documents have their features."""
+    weights, answers = DrafterWeights(drafter, target, speculation="published"), []
+    taps = weights.model.config.target_layer_ids
+    for tokens, supervised, features, *_ in documents:
+        assert features is not None
+        states = features.to(target.device).unflatten(1, (len(taps), -1))
+        answers.append(Answer(tokens.to(target.device), int(supervised.int().argmax()), states))
+    return score(weights, answers, taps, 0).tau
