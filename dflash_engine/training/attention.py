@@ -1,6 +1,7 @@
 """Every block attends to its own document before its anchor, and to itself, under the masks of the serving path."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -96,7 +97,13 @@ def _tiles(batch: Batch, size: int) -> Tensor:
 
 
 def block_mask(mask: Mask, batch: Batch, size: int) -> BlockMask:
-    sees, tiles, queries = _rule(mask, batch, size), _tiles(batch, size)[None, None].int(), len(batch.anchors) * size
+    # A number would be compiled as one more symbolic size.
+    reach: Any = None if mask.reach is None else batch.anchors.new_tensor(mask.reach)
+    sees, tiles, queries = (
+        _rule(replace(mask, reach=reach), batch, size),
+        _tiles(batch, size)[None, None].int(),
+        len(batch.anchors) * size,
+    )
     return BlockMask.from_kv_blocks(
         tiles.sum(3, dtype=torch.int32),
         tiles.argsort(dim=3, descending=True, stable=True).int(),
