@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,16 @@ SAMPLE_PROMPTS = [
     STEPWISE.format("Pens cost $3 and notebooks cost $5. What do 4 pens and 6 notebooks cost together?"),
     "Give three tips for keeping house plants alive.",
 ]
+_CHARACTERS_A_TOKEN = 32
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def _check_unicode(name: str, text: str) -> None:
+    """JSON can hold half of a character, and a tokenizer cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from error
 
 
 def conversation_of(record: Any, keep_answers: bool = False) -> Messages:
@@ -83,6 +93,7 @@ def read_prompts(path: str | Path, keep_answers: bool = False) -> list[Messages]
     for place, record in _records(path, text) if text.strip() else ():
         try:
             conversations.append(conversation_of(record, keep_answers))
+            _check_unicode("it", "".join(str(message["content"]) for message in conversations[-1]))
         except UsageError as error:
             raise UsageError(f"{path}, {place}: {error}") from error
     if not conversations:
@@ -90,18 +101,29 @@ def read_prompts(path: str | Path, keep_answers: bool = False) -> list[Messages]
     return conversations
 
 
-def encode_chats(tokenizer: Any, conversations: Sequence[Any], keywords: Mapping[str, Any] | None) -> list[list[int]]:
+def check_text(name: str, text: str, max_tokens: int) -> None:
+    """Refuses a text that is far too long without tokenising it, which takes 100 times its size in memory."""
+    if len(text) > _CHARACTERS_A_TOKEN * max_tokens:
+        raise UsageError(f"{name} has {len(text)} characters, and the limit is {max_tokens} tokens with the answer")
+    _check_unicode(name, text)
+
+
+def encode_chats(
+    tokenizer: Any, conversations: Sequence[Any], keywords: Mapping[str, Any] | None, max_tokens: int = 2**24
+) -> list[list[int]]:
     if tokenizer is None or not tokenizer.chat_template:
         raise UsageError("this target has no chat template: use generate")
-    options = {"add_generation_prompt": True, **(keywords or {}), "return_dict": False}
-    prompts = []
+    options = {"add_generation_prompt": True, **(keywords or {}), "tokenize": False}
+    texts = []
     for index, messages in enumerate(conversations):
         if not isinstance(messages, Sequence) or not all(
             isinstance(item, Mapping) and "role" in item for item in messages
         ):
             raise UsageError(f"conversation {index} must be a list of messages, each with a role and content")
         try:
-            prompts.append(tokenizer.apply_chat_template(list(messages), **options))
+            texts.append(tokenizer.apply_chat_template(list(messages), **options))
         except Exception as error:  # A template raises what it likes.
             raise UsageError(f"the chat template refused conversation {index}: {first_line(error)}") from error
-    return prompts
+        check_text(f"conversation {index}", texts[-1], max_tokens)
+    batches = (tokenizer(list(some), add_special_tokens=False, verbose=False) for some in batched(texts, 256))
+    return [ids for batch in batches for ids in batch["input_ids"]]

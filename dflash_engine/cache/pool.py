@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dflash_engine.errors import UsageError
+
 
 @dataclass(frozen=True)
 class LayerKind:
@@ -77,7 +79,9 @@ class PageGroup:
         self.kv = _zeros(shape.tensor_shape(kind), shape.dtype, device)
         self.scratch_page = shape.pages(kind)
         """Where rows without a page go. It follows the real pages, so a host's page ids index the pool as they are."""
-        self.tables = torch.full((shape.slots + 1, shape.table_width), self.scratch_page, device=device).int()
+        self.tables = torch.full(
+            (shape.slots + 1, shape.table_width), self.scratch_page, dtype=torch.int32, device=device
+        )
         """[slots + 1, width]: the page of each position. The last row is the scratch slot's."""
         self.block_rows = torch.arange(shape.block_rows, device=device) + (self.scratch_page + 1) * shape.page_size
 
@@ -85,7 +89,11 @@ class PageGroup:
 class KVPool:
     def __init__(self, shape: PoolShape, device: torch.device) -> None:
         self.shape = shape
-        groups = {kind: PageGroup(shape, kind, device) for kind in dict.fromkeys(shape.layers)}
+        try:
+            groups = {kind: PageGroup(shape, kind, device) for kind in dict.fromkeys(shape.layers)}
+        except (OSError, torch.OutOfMemoryError) as error:
+            size = f"{shape.nbytes / 2**30:.1f} GiB for {shape.tokens} tokens"
+            raise UsageError(f"the K/V pool, {size}, does not fit the memory of {device}: ask for fewer") from error
         self.groups = list(groups.values())
         self.group_of = [groups[kind] for kind in shape.layers]
         self.layers = [group.kv[group.layer_ids.index(index)] for index, group in enumerate(self.group_of)]

@@ -9,6 +9,7 @@ from dflash_engine.errors import CheckpointError, first_line
 
 type Source = str | PathLike[str]
 """A folder, or a hub id that may end in `@revision`."""
+DAMAGED = "cut short, or a Git LFS pointer, or not safetensors"
 
 
 def split_source(source: Source) -> tuple[Path | str, str | None]:
@@ -29,17 +30,21 @@ def find_file(source: Source, name: str) -> Path | None:
     place, revision = split_source(source)
     if isinstance(place, Path):
         return place / name if (place / name).is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(place, name, revision=revision))
-    except RemoteEntryNotFoundError:
+    except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:
-        raise CheckpointError(
-            f"{source} is not a folder, and the hub did not supply it: {first_line(error)}"
-        ) from error
+        causes = {
+            errors.GatedRepoError: "the model is gated: accept its terms on the hub, and run hf auth login",
+            errors.RepositoryNotFoundError: "there is no such model on the hub, or it is private",
+            errors.LocalEntryNotFoundError: f"the hub cannot be reached, and its {name} is not in the cache",
+        }
+        cause = next((text for kind, text in causes.items() if isinstance(error, kind)), None)
+        cause = cause or f"the hub did not supply it: {first_line(error)}"
+        raise CheckpointError(f"{source} is not a folder, and {cause}") from error
 
 
 def require_file(source: Source, name: str) -> Path:

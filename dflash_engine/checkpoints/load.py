@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dflash_engine.checkpoints.conventions import fold_conventions
-from dflash_engine.checkpoints.files import Source, read_json, require_file, weight_files
+from dflash_engine.checkpoints.files import DAMAGED, Source, read_json, require_file, weight_files
 from dflash_engine.checkpoints.formats import read_fields
 from dflash_engine.checkpoints.tensors import canonical, revealed
 from dflash_engine.config import DrafterConfig
@@ -64,7 +64,7 @@ def load_model(
         try:
             tensors += load_file(path).items()
         except (SafetensorError, OSError) as error:
-            raise CheckpointError(f"{path} is cut short, or a Git LFS pointer, or not safetensors: {error}") from error
+            raise CheckpointError(f"{path} is {DAMAGED}: {error}") from error
     try:
         return model_from_tensors(tensors, config, dtype, device)
     except UsageError as error:

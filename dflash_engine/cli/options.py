@@ -134,6 +134,11 @@ def load_llm(options: argparse.Namespace, **changes: Any) -> "LLM":
     return LLM(options.target, **(arguments | changes))
 
 
+def _drop_output() -> None:
+    """It cannot be written, and Python would try again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def run_command(program: str, command: Callable[[argparse.Namespace], int | None], options: argparse.Namespace) -> int:
     """The exit status. An error of use is one line."""
     logging.basicConfig(format=f"{program}: %(message)s")
@@ -141,13 +146,18 @@ def run_command(program: str, command: Callable[[argparse.Namespace], int | None
     if not options.verbose:
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        return command(options) or 0
+        status = command(options) or 0
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:
-        # The reader has gone. Python would try to flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
     except KeyboardInterrupt:
         return 130
     except (UsageError, OSError) as error:
         print(printable(f"{program}: {first_line(error)}"), file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
         return 1

@@ -19,18 +19,20 @@ from dflash_engine.engine.frontend import Conversation, Frontend, Params, Prompt
 from dflash_engine.engine.results import Result
 from dflash_engine.engine.scheduler import Scheduler
 from dflash_engine.errors import CheckpointError, UsageError, first_line
+from dflash_engine.runtime.contract import MOST_REQUESTS
 from dflash_engine.target.fused import can_fuse
-from dflash_engine.target.load import eos_tokens, length_limit, load_tokenizer, load_weights
+from dflash_engine.target.load import check_sizes, eos_tokens, length_limit, load_tokenizer, load_weights
 from dflash_engine.target.runner import TargetRunner
 
 _MOST_PREFILL_BLOCKS = 1024
-"""In one pass. They share its 4,096 segments with the requests."""
+"""In one pass. They share its segments with the requests."""
 
 
 def _read_config(source: Source) -> Any:
     raw = read_json(require_file(source, "config.json"))
     if (kind := raw.pop("model_type", None)) != "Fast_dLLM_Qwen":
         raise CheckpointError(f"{source} is no Fast-dLLM v2 checkpoint: its model_type is {kind!r}")
+    check_sizes(raw, source)
     check_int("the config's bd_size", raw.setdefault("bd_size", 32), 1, 1024)
     try:
         return Qwen2Config(**{name: value for name, value in raw.items() if name not in ("auto_map", "architectures")})
@@ -65,11 +67,10 @@ class DiffusionLLM(Frontend):
     ) -> None:
         self.device, config = resolve_device(device), _read_config(model)
         self.block_size = size = config.bd_size
-        prefill_rows = self._check_sizes(max_num_seqs, max_prefill_tokens, kv_cache_tokens)
+        prefill_rows = self._check_sizes(max_num_seqs, max_prefill_tokens, kv_cache_tokens, size)
         prefill_blocks = min(max(prefill_rows // size, 1), _MOST_PREFILL_BLOCKS)
         limit = length_limit(config) if max_model_len is None else max_model_len
         check_int("max_model_len", limit, size, length_limit(config))
-        check_int("kv_cache_tokens", kv_cache_tokens or size, size)
         self.dtype, self.tokenizer = self._dtype(dtype, config), load_tokenizer(model, config)
         self.mask_id = _mask_id(config, self.tokenizer, model)
         weights: Any = load_weights(model, config, self.dtype, self.device)
@@ -81,7 +82,7 @@ class DiffusionLLM(Frontend):
         capacity = plan_capacity(runner, None, max_num_seqs, limit, kv_cache_tokens, prefill_blocks * size)
         self.max_model_len = capacity.max_length // size * size
         # Each block of a prefill is a segment of its own, so every pass has one width.
-        segments = min(max_num_seqs + prefill_blocks, 4096)
+        segments = min(max_num_seqs + prefill_blocks, MOST_REQUESTS)
         runner.allocate(replace(capacity, max_requests=segments, max_step_rows=None), size, causal=False)
         runner.capture([size])
         scheduler = Scheduler(runner.pages, None, min(max_num_seqs, segments - prefill_blocks), prefill_blocks * size)

@@ -7,7 +7,7 @@ import torch
 from dflash_engine.engine.proposer import Proposer
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.engine.scheduler import Scheduler
-from dflash_engine.runtime.contract import Capacity
+from dflash_engine.runtime.contract import MOST_LENGTH, MOST_POOL_TOKENS, Capacity
 from dflash_engine.runtime.load import DrafterWeights
 from dflash_engine.target.runner import TargetRunner
 
@@ -39,12 +39,12 @@ def plan_capacity(
             # Recurrent state is held for every slot, and may take half.
             max_requests = min(max_requests, max(memory // 2 // runner.slot_bytes, 1))
             memory -= max_requests * runner.slot_bytes
-        pool_tokens = min(max_requests * (max_length + block + page_size), memory // token_bytes)
+        pool_tokens = min(max_requests * (max_length + block + page_size), memory // token_bytes, MOST_POOL_TOKENS)
     if pool_tokens < max_length:
         log.info("the length limit is %d tokens, which is what the K/V pool holds", pool_tokens)
     return Capacity(
         max_requests=max_requests,
-        max_length=min(max_length, pool_tokens),
+        max_length=min(max_length, pool_tokens, MOST_LENGTH),
         pool_tokens=pool_tokens,
         page_size=page_size,
         max_step_rows=prefill_rows + max_requests * block,

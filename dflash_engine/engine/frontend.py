@@ -14,7 +14,8 @@ from dflash_engine.engine.request import Request
 from dflash_engine.engine.results import Result
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.errors import UsageError
-from dflash_engine.prompts import encode_chats
+from dflash_engine.prompts import check_text, encode_chats
+from dflash_engine.runtime.contract import MOST_POOL_TOKENS, MOST_REQUESTS
 from dflash_engine.settings import SamplingParams
 
 type Prompts = str | Sequence[str | Sequence[int]]
@@ -42,15 +43,17 @@ class Frontend:
     max_model_len: int
     _vocab_size: int
 
-    def _check_sizes(self, max_num_seqs: int, max_prefill_tokens: int | None, kv_cache_tokens: int | None) -> int:
+    def _check_sizes(
+        self, max_num_seqs: int, max_prefill_tokens: int | None, kv_cache_tokens: int | None, least_tokens: int = 2
+    ) -> int:
         """Returns the prefill rows of a pass."""
         prefill_rows = (
             (2048 if self.device.type == "cuda" else 512) if max_prefill_tokens is None else max_prefill_tokens
         )
-        check_int("max_num_seqs", max_num_seqs, 1, 4096)
+        check_int("max_num_seqs", max_num_seqs, 1, MOST_REQUESTS)
         check_int("max_prefill_tokens", prefill_rows, 1)
         if kv_cache_tokens is not None:
-            check_int("kv_cache_tokens", kv_cache_tokens, 2)
+            check_int("kv_cache_tokens", kv_cache_tokens, least_tokens, MOST_POOL_TOKENS)
         return prefill_rows
 
     @staticmethod
@@ -84,12 +87,13 @@ class Frontend:
         self, conversations: Sequence[Conversation], chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> list[list[int]]:
         """The token ids of each conversation under the chat template, ready for the answer."""
-        return encode_chats(self.tokenizer, conversations, chat_template_kwargs)
+        return encode_chats(self.tokenizer, conversations, chat_template_kwargs, self.max_model_len)
 
     def _encode(self, index: int, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise UsageError("this target has no tokenizer: give token ids")
+            check_text(f"prompt {index}", prompt, self.max_model_len)
             ids = self.tokenizer.encode(prompt, verbose=False)
         else:
             ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt

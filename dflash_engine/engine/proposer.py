@@ -46,7 +46,7 @@ class Proposer:
         full, self._on_gpu = self.drafter.draft_tokens + 1, runner.device.type == "cuda"
         widths = [width for width in _WIDTHS["cuda" if self._on_gpu else "cpu"] if width < full]
         self._widths = [*widths, full] if self.drafter.adapts else [full]
-        self.budget = Budget(self._allowed_widths) if self.drafter.adapts else None
+        self.budget = Budget(self._allowed_widths, weights.products / runner.products) if self.drafter.adapts else None
         runner.allocate(capacity, full)
         runner.capture(self._widths, self.drafter.grows_trees, _MOST_ROWS if self.budget else None)
 
@@ -71,9 +71,9 @@ class Proposer:
             return [tree.cut(count) for tree, count in zip(trees, self.budget.share(trees, other_rows), strict=True)]
         return list(trees)
 
-    def verified(self, rows: int, seconds: float) -> None:
+    def verified(self, rows: int, seconds: float, prefills: bool = False) -> None:
         if self.budget is not None:
-            self.budget.verify.record(rows, seconds)
+            (self.budget.prefilled if prefills else self.budget.verify.record)(rows, seconds)
 
     def store(self, wishes: Sequence[Wish]) -> None:
         self.drafter.ingest(self._inputs(wishes))

@@ -1,7 +1,10 @@
 """One round of the built-in host: verify and prefill in one target pass, then one draft step."""
 
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
+from threading import current_thread, main_thread
 from time import perf_counter
 
 import torch
@@ -17,6 +20,20 @@ from dflash_engine.speculation.verify import verify
 from dflash_engine.target.runner import Segment, TargetRunner
 
 
+@contextmanager
+def _interrupt_held() -> Generator[None]:
+    """Ctrl-C waits for the end, so that no page or token is left half recorded. A second one does not wait."""
+    if current_thread() is not main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler:
+            raise KeyboardInterrupt
+
+
 class Engine:
     def __init__(self, runner: TargetRunner, proposer: Proposer | None, scheduler: Scheduler) -> None:
         self.runner, self.proposer, self.scheduler = runner, proposer, scheduler
@@ -27,7 +44,8 @@ class Engine:
     @torch.inference_mode()
     def round(self) -> None:
         try:
-            self._round()
+            with _interrupt_held():
+                self._round()
         except BaseException:
             # Stored K/V may be ahead of the tokens or behind them. The tokens are the truth, so start again from them.
             self.scheduler.remove([request for request in self.scheduler.running if request.finished])
@@ -58,8 +76,9 @@ class Engine:
                 for request, segment, part in zip(requests, segments, kept, strict=True):
                     self.observer(request, segment.start, part)
             if proposer is not None:
-                if not prefills:
-                    proposer.verified(len(features), drafting - verifying)
+                # A pass that picks no token has not waited for the device.
+                if len(logits):
+                    proposer.verified(len(features), drafting - verifying, prefills)
                 _draft(proposer, requests, kept)
         drafted = perf_counter()
         scheduler.remove([request for request in requests if request.finished])

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from dflash_engine.checks import check_int
 from dflash_engine.ranks import Ranks
 
+MOST_REQUESTS, MOST_LENGTH, MOST_POOL_TOKENS = 4096, 2**24, 2**28
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
@@ -66,9 +68,9 @@ class Capacity:
     """If the host's tables keep only so many tokens of a request, the drafter looks no further back."""
 
     def __post_init__(self) -> None:
-        check_int("max_requests", self.max_requests, 1, 4096)
-        check_int("max_length", self.max_length, 1, 2**24)
-        check_int("pool_tokens", self.pool_tokens, 1)
+        check_int("max_requests", self.max_requests, 1, MOST_REQUESTS)
+        check_int("max_length", self.max_length, 1, MOST_LENGTH)
+        check_int("pool_tokens", self.pool_tokens, 1, MOST_POOL_TOKENS)
         check_int("page_size", self.page_size, 1, 4096)
         for name in ("max_step_rows", "host_window"):
             if (value := getattr(self, name)) is not None:

@@ -132,6 +132,9 @@ class DrafterWeights:
         model = (
             source.to(device, dtype) if isinstance(source, DraftModel) else load_model(source, config, dtype, device)
         )
+        layers = sum(weight.numel() for weight in model.layers.parameters())
+        self.products = config.block_size * layers + config.draft_tokens * target.vocab_size * config.hidden_size
+        """About how many multiplications one request's draft takes."""
         self._sharded = self._shard(model.requires_grad_(False), shard, recipe.weight_bytes(dtype))
         model.freeze(ops or ops_for(device, dtype, recipe.layers), recipe.layers)
         self.model, self._config, self._dtype = model, model.config, dtype

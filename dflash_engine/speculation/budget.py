@@ -7,7 +7,8 @@ import numpy
 from dflash_engine.speculation.tree import Tree
 
 _FIRST_STEPS, _FIRST_DRAFTS = 3, 16
-"""Come whatever they cost, so that the chances are calibrated and the watchdog has something to go on."""
+"""Come wherever drafts could pay, so that the chances are calibrated and the watchdog has something to go on."""
+_GOOD_CHANCE, _LARGE_PASS = 0.85, 256
 _PROBE_SHARE = 0.012
 """Of the time without drafts, what is spent on finding out whether they would pay again."""
 
@@ -31,13 +32,13 @@ class Costs:
         point[:2] = point[0] + 0.1 * (size - point[0]), point[1] * surprise**0.1
 
     @property
-    def known(self) -> bool:
-        return any(point[2] > 1 for point in self._points.values())
+    def known(self) -> list[list[float]]:
+        """The points that have been seen enough."""
+        return sorted(point for point in self._points.values() if point[2] > 1)
 
     def __call__(self, sizes: numpy.ndarray) -> numpy.ndarray:
         """Sizes that have not been seen enough are guessed cheap, so that they are tried."""
-        points = sorted(point for point in self._points.values() if point[2] > 1)
-        if not points:
+        if not (points := self.known):
             return numpy.full(len(sizes), 1e-9)
         known, costs, _ = numpy.array(points).T
         costs = numpy.minimum.accumulate(costs[::-1])[::-1] * self._pace
@@ -55,25 +56,44 @@ class Costs:
 
 
 class Budget:
-    def __init__(self, widths: Callable[[int], Sequence[int] | None]) -> None:
-        """`widths` gives the rows that each of so many requests may have, all alike; or None if they may differ."""
-        self.verify, self.draft, self._widths = Costs(), Costs(), widths
+    def __init__(self, widths: Callable[[int], Sequence[int] | None], draft_rows: float = 0.0) -> None:
+        """`widths` gives the rows that each of so many requests may have, all alike; or None if they may differ.
+
+        One request's draft has as much arithmetic as `draft_rows` rows of the target.
+        """
+        self.verify, self.draft, self._widths, self._draft_rows = Costs(), Costs(), widths, draft_rows
         self._gain = self._credit = 0.0
         """What drafting has lately saved, as a share of a plain round; and the seconds set aside for a probe."""
         self._steps, self._drafts, self._probing = 0, 0, False
+        self._row_seconds: list[float] = []
+        """The two best paces of large passes. The first of all may have compiled, so one alone says nothing."""
+
+    def prefilled(self, rows: int, seconds: float) -> None:
+        if rows >= _LARGE_PASS:
+            self._row_seconds = sorted([*self._row_seconds, seconds / rows])[:2]
 
     def wants_drafts(self, requests: int) -> bool:
         # Plain rounds come first, as the measure of all others.
         if not self.verify.known:
             return False
-        if self._steps < _FIRST_STEPS or self._drafts < _FIRST_DRAFTS or self._gain > 0:
-            self._steps, self._drafts = self._steps + 1, self._drafts + requests
-            return True
-        size = numpy.array([requests])
-        self._credit += _PROBE_SHARE * self.verify(size)[0]
-        self._probing = bool(self._credit >= self.draft(size)[0])
-        self._credit *= not self._probing
-        return self._probing
+        early = self._steps < _FIRST_STEPS or self._drafts < _FIRST_DRAFTS
+        if self._gain <= 0:
+            size = numpy.array([requests])
+            plain, row = self.verify(size)[0], requests * self._row_seconds[0] if len(self._row_seconds) > 1 else 0.0
+            # Under a load that is bound by arithmetic, not even a good drafter can pay.
+            widths = numpy.arange(1, 9)
+            hope = (
+                (_GOOD_CHANCE ** (widths - 1)).cumsum()
+                * plain
+                / ((widths * row).clip(min=plain) + self._draft_rows * row)
+            )
+            if not early or hope[1:].max() <= 1:
+                self._credit += _PROBE_SHARE * plain
+                self._probing = bool(self._credit >= max(self.draft(size)[0], self._draft_rows * row))
+                self._credit *= not self._probing
+                return self._probing
+        self._steps, self._drafts = self._steps + 1, self._drafts + requests
+        return True
 
     def share(self, trees: Sequence[Tree], other_rows: int = 0) -> list[int]:
         """The nodes of each tree to verify: those of the batch, best first, that give most tokens a second."""

@@ -5,12 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from dflash_engine.checkpoints.files import Source, find_file, require_file, split_source
+from dflash_engine.checkpoints.files import DAMAGED, Source, find_file, read_json, require_file, split_source
+from dflash_engine.config import MAX_VOCAB, SIZE_LIMITS
 from dflash_engine.errors import CheckpointError, UsageError, first_line
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_SIZE_LIMITS = {name: SIZE_LIMITS[name] for name in ("hidden_size", "intermediate_size", "head_dim")}
+_SIZE_LIMITS |= {"num_hidden_layers": 2**10, "vocab_size": MAX_VOCAB}
+_SIZE_LIMITS |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_experts", "num_local_experts"), 2**12)
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
@@ -21,17 +26,27 @@ def _loading(source: Source) -> Generator[dict[str, Any]]:
         yield {"pretrained_model_name_or_path": str(place), "revision": revision, "trust_remote_code": False}
     except UsageError:
         raise
+    except SafetensorError as error:
+        raise CheckpointError(f"the weights of the target {source} are {DAMAGED}: {error}") from error
     except Exception as error:  # A bad folder fails in many libraries, each with its own type.
         raise CheckpointError(f"cannot load the target {source}: {first_line(error)}") from error
 
 
 def load_config(source: Source) -> PreTrainedConfig:
     """The target's config. A target with layers whose state we cannot roll back is refused here, before any weights."""
-    require_file(source, "config.json")
+    check_sizes(read_json(require_file(source, "config.json")), source)
     with _loading(source) as arguments:
         config = AutoConfig.from_pretrained(**arguments)
     check_layer_types(config, source)
     return config
+
+
+def check_sizes(raw: dict[str, Any], source: Source) -> None:
+    """Before transformers builds anything of these sizes."""
+    for part in (raw, raw.get("text_config")):
+        for name, limit in _SIZE_LIMITS.items():
+            if isinstance(part, dict) and isinstance(size := part.get(name), int) and size > limit:
+                raise CheckpointError(f"the target {source} has {name} {size}, and the limit is {limit}")
 
 
 def check_layer_types(config: PreTrainedConfig, name: object) -> None:

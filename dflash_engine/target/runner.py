@@ -76,6 +76,10 @@ class TargetRunner:
         dense_head = head.weight if type(head) is nn.Linear and head.bias is None else None
         if self.device.type == "cpu" and dense_head is not embed.weight and not borrowed:
             dense_head = None  # Packing replaces it, and a second copy is not worth its memory.
+        self.products = model.num_parameters() - embed.weight.numel() * (
+            getattr(head, "weight", None) is not embed.weight
+        )
+        """About how many multiplications a row takes."""
         self._spread = len({weight.device for weight in model.parameters()}) > 1
         if self._spread:
             # The drafter needs both tables on its own device.

@@ -12,7 +12,7 @@ from torch import Tensor
 from dflash_engine.engine.llm import LLM
 from dflash_engine.engine.request import Request
 from dflash_engine.errors import UsageError
-from dflash_engine.prompts import Messages
+from dflash_engine.prompts import Messages, encode_chats
 from dflash_engine.settings import SamplingParams
 from dflash_engine.training.documents import Document
 from dflash_engine.training.options import Training
@@ -42,7 +42,7 @@ def write_answers(
     def seeded(params: SamplingParams, indices: Collection[int]) -> list[SamplingParams]:
         return [replace(params, seed=options.seed * 2**32 + index) for index in indices]
 
-    prompts = dict(zip(chats, llm.encode_chats(list(chats.values()), template), strict=True))
+    prompts = dict(zip(chats, encode_chats(llm.tokenizer, list(chats.values()), template), strict=True))
     prompts = {index: ids for index, ids in prompts.items() if len(ids) + 2 <= llm.max_model_len}
     if not prompts:
         raise UsageError(f"no prompt is shorter than the limit of {llm.max_model_len} tokens")

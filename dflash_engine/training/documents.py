@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from dflash_engine.engine.llm import LLM
 from dflash_engine.errors import UsageError
-from dflash_engine.prompts import Messages
+from dflash_engine.prompts import Messages, encode_chats
 from dflash_engine.target.runner import Segment
 from dflash_engine.training import store
 
@@ -98,7 +98,7 @@ def finished_document(llm: LLM, messages: Messages, template: Mapping[str, Any])
     """Each answer is what a rendering with it has beyond the rendering of the prompt before it."""
 
     def render(count: int, prompting: bool) -> list[int]:
-        return llm.encode_chats([messages[:count]], {**template, "add_generation_prompt": prompting})[0]
+        return encode_chats(llm.tokenizer, [messages[:count]], {**template, "add_generation_prompt": prompting})[0]
 
     def shared(ids: list[int]) -> int:
         return next((at for at, (a, b) in enumerate(zip(ids, tokens, strict=False)) if a != b), len(ids))

@@ -6,6 +6,8 @@ from typing import Any
 from dflash_engine.checks import check_choice, check_int, check_number
 from dflash_engine.errors import UsageError
 
+_MOST = {"layers": 256, "taps": 256, "answers": 64, "documents": 2**16}
+
 
 def _option(default: Any, kind: type, meaning: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"type": kind, "help": meaning, "choices": choices})
@@ -49,7 +51,7 @@ class Training:
             if choices := each.metadata["choices"]:
                 check_choice(name, value, choices)
             elif each.metadata["type"] is int:
-                check_int(name, value, int(each.name not in ("softmax", "seed")))
+                check_int(name, value, int(each.name not in ("softmax", "seed")), _MOST.get(each.name, 2**31 - 1))
             elif each.metadata["type"] is float:
                 check_number(name, value, 0, above=each.name != "temperature")
         if self.minutes and self.steps:

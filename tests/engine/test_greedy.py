@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_engine import CheckpointError, SamplingParams, Speculation, UsageError
+from dflash_engine.ops.select import native_isa
 from dflash_engine.target.fused import FUSED_TYPES
 from tests.support import DEVICE
 from tests.support.targets import TARGETS, plain_greedy, prompts, save_drafter, save_target, script_drafts, tiny_llm
@@ -53,6 +54,18 @@ def test_in_half_precision_every_token_is_within_rounding_of_the_best(pair, dtyp
     for result in llm.generate(prompts(9, 40, 2), greedy(20)):
         logits = pair.model(torch.tensor([result.prompt_token_ids + result.token_ids])).logits[0, -21:-1]
         assert (logits.amax(1) - logits[range(20), result.token_ids]).max() < 0.15
+
+
+@pytest.mark.skipif(not native_isa(torch.device("cpu"), torch.bfloat16), reason="needs our CPU kernels")
+@pytest.mark.parametrize("speculation", ["published", Speculation(draft_tokens=15)])
+def test_on_our_cpu_kernels_bfloat16_logits_do_not_depend_on_the_row_count(tmp_path, speculation):
+    save_target(tmp_path / "target", vocab_size=32)
+    drafter, batch = save_drafter(tmp_path / "drafter", vocab_size=32), prompts(9, 70, 2, vocab=32)
+    plain = tiny_llm(tmp_path / "target", None, dtype="bfloat16", max_num_seqs=1, max_prefill_tokens=7)
+    llm = tiny_llm(tmp_path / "target", drafter, dtype="bfloat16", speculation=speculation)
+    alone, drafted = (each.generate(batch, greedy(70, logprobs=2)) for each in (plain, llm))
+    assert [result.logprobs for result in drafted] == [result.logprobs for result in alone]
+    assert max(drafted[0].accept_lengths) > 1
 
 
 @pytest.fixture(scope="module")

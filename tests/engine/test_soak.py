@@ -1,14 +1,18 @@
 """The built-in host under disorder: no answer changes, and no page is lost."""
 
+import logging
 import random
+import signal
+import sys
 from functools import cache
+from itertools import count
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_engine import SamplingParams, Speculation
+from dflash_engine import SamplingParams, Speculation, UsageError
 from tests.support.targets import prompts, save_drafter, save_target, tiny_llm
 
 PROMPTS = [[1, 2, 3] * repeats + own for repeats in (0, 5) for own in prompts(1, 14, 17, 30, vocab=6)]
@@ -63,6 +67,47 @@ def test_requests_join_leave_and_are_interrupted_in_a_pool_that_is_too_small(tar
 
     soak()
     assert llm.engine.scheduler.preemptions > 10
+
+
+def test_ctrl_c_at_any_line_of_a_round_and_a_bad_request_harm_no_other_request(target, tmp_path):
+    llm = tiny_llm(target, save_drafter(tmp_path, vocab_size=6), kv_cache_tokens=130, max_prefill_tokens=20)
+    for line in range(20, 900, 13):
+        other, lines = llm.stream(PROMPTS[4:5], PARAMS[0]), count()
+        next(other)
+
+        def trace(frame, event, argument, lines=lines, line=line):
+            if not any(part in frame.f_code.co_filename for part in ("dflash_engine/engine", "cache/pages")):
+                return None
+            if next(lines) == line + 200:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate(PROMPTS[:3], PARAMS[0])
+        finally:
+            sys.settrace(None)
+        with pytest.raises(UsageError, match="prompt 0 holds 6"):
+            llm.generate([[6]])
+        assert list(other)[-1].result.token_ids == alone(target, 4, 0)
+        assert llm.drafter.used_pages == llm.engine.runner.pages.used_pages == 0
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("speculation", ["auto", "published"])
+@pytest.mark.parametrize("scale", [torch.nan, 1e38, 1e6])
+def test_the_user_is_told_once_of_a_sick_drafter(tmp_path, caplog, speculation, scale):
+    save_target(tmp_path / "target", vocab_size=2048)
+    drafter = save_drafter(
+        tmp_path / "drafter", edit=lambda tensors: tensors["norm.weight"].mul_(scale), vocab_size=2048
+    )
+    llm = tiny_llm(tmp_path / "target", drafter, speculation=speculation)
+    with caplog.at_level(logging.WARNING):
+        for _ in range(2):
+            llm.generate(prompts(5, 9, 3), SamplingParams(temperature=0, repetition_penalty=3, max_tokens=80))
+    [message] = caplog.messages
+    assert "almost no drafts pass" in message
 
 
 def interrupt(*arguments):

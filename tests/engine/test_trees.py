@@ -152,6 +152,14 @@ def test_a_cold_start_under_load_costs_few_rounds(widths):
     assert simulate(Budget(lambda requests: widths), 64, 0.4, lambda rows: (10 + rows) / 200, rounds=60) > 0.9
 
 
+@pytest.mark.parametrize(("requests", "least"), [(64, 0.99), (1, 1.3)])
+def test_the_pace_of_prefill_shows_whether_drafts_could_pay(requests, least):
+    budget = Budget(lambda requests: None, draft_rows=2)
+    for seconds in (90, 522 / 200):
+        budget.prefilled(512, seconds)
+    assert simulate(budget, requests, 0.7, lambda rows: (10 + rows) / 200, rounds=40) > least
+
+
 def test_rows_go_to_the_requests_that_will_use_them():
     budget = Budget(lambda requests: None)
     simulate(budget, 2, 0.6, lambda rows: (10 + rows) / 1000, 100)

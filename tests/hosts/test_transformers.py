@@ -38,13 +38,13 @@ def ours(model, drafter, **options):
     return model.generate(custom_generate=speculative_generate, drafter=drafter, **options)
 
 
-def compare(model, drafter, lengths, **options):
+def compare(model, drafter, lengths, expected=None, answers=None, **options):
     """Drafts are `generate`'s own tokens, wrong at each slot in turn. Returns the number of draft steps."""
     inputs = padded(*lengths, device=model.device) | {"max_new_tokens": 24, "pad_token_id": 0} | options
     chain = {"drafter_options": {"speculation": "published"}}
     torch.manual_seed(1)
-    expected = model.generate(**inputs)
-    answers, rows, turns, steps = expected[:, max(lengths) :].tolist(), [], count(), []
+    expected = model.generate(**inputs) if expected is None else expected
+    answers, rows, turns, steps = answers or expected[:, max(lengths) :].tolist(), [], count(), []
     start, step = Lookahead.start, Drafter.step
 
     def scripted(self, inputs):
@@ -98,6 +98,35 @@ OPTIONS = [
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.sets(st.sampled_from(range(len(OPTIONS))), max_size=3))
 def test_any_options_give_generates_tokens(model, drafter, lengths, chosen):
     compare(model, drafter, lengths, **{name: value for index in chosen for name, value in OPTIONS[index].items()})
+
+
+class Grammar(transformers.LogitsProcessor):
+    """Free text up to a boundary token, then three even tokens and the end. It keeps state, as real ones do."""
+
+    def __init__(self, boundary, end):
+        self.boundary, self.end, self.fed = boundary, end, []
+
+    def __call__(self, ids, scores):
+        self.fed.append(ids[0, -1].item())
+        if self.boundary not in self.fed[1:]:
+            return scores
+        inside = self.fed[self.fed.index(self.boundary, 1) + 1 :]
+        assert len(inside) <= 3 and not any(token % 2 for token in inside), "it was fed an illegal token"
+        allowed = torch.arange(224) == self.end if len(inside) == 3 else torch.arange(224) % 2 == 0
+        return scores.masked_fill(~allowed, -torch.inf)
+
+
+@pytest.mark.parametrize("place", range(1, 7))
+@pytest.mark.parametrize("drafts_obey", [True, False])
+def test_a_grammar_sees_only_accepted_tokens_wherever_in_a_block_it_starts_and_ends(model, drafter, place, drafts_obey):
+    inputs = padded(6) | {"max_new_tokens": 24, "pad_token_id": 0}
+    free = model.generate(**inputs)[0, 6:].tolist()
+    grammars = [Grammar(free[place], 223) for _ in range(2)]
+    expected = model.generate(**inputs, eos_token_id=223, logits_processor=grammars[:1])
+    answer = expected[0, 6:].tolist() if drafts_obey else free
+    compare(model, drafter, [6], expected, [answer], eos_token_id=223, logits_processor=grammars[1:2])
+    assert expected[0, -1] == 223
+    assert grammars[1].fed == grammars[0].fed
 
 
 def test_a_chunked_prompt_drafts_as_a_whole_one(model, drafter, monkeypatch):

@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from dflash_engine import LLM, SamplingParams, load_drafter
 from dflash_engine.checkpoints.known import BUNDLED_DRAFTER, DEFAULT_TARGET
+from dflash_engine.cli.main import main
 from dflash_engine.ops.plain import PLAIN
 from tests.support import error
 from tests.support.drafters import CAPACITY, DFLASH, Host, features, target_for
-from tests.support.targets import prompts, save_drafter, save_target, tiny_llm
+from tests.support.targets import prompts, save_byte_tokenizer, save_drafter, save_target, tiny_llm
 
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "use_sliding_window": True}
 VARIANTS = {
@@ -87,6 +88,19 @@ def assert_same_rounds(llm, oracle, model, batch, count):
         assert result.token_ids == theirs.output_ids[0, len(prompt) :].tolist()
         assert result.accept_lengths == theirs.acceptance_lengths
     assert max(length for result in together for length in result.accept_lengths) > 1
+
+
+@pytest.mark.parametrize("family", ["dflash", "dflash2"])
+def test_rounds_of_a_drafter_that_we_trained(tmp_path, family):
+    model = save_target(tmp_path / "target", vocab_size=256)
+    save_byte_tokenizer(tmp_path / "target")
+    (tmp_path / "prompts.txt").write_text("Why?\nWhy?\n")
+    options = f"--family {family} --steps 12 --learning-rate 0.01 --max-tokens 30 --documents 2 --taps 2 --device cpu"
+    paths = "--target", tmp_path / "target", "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "drafter"
+    assert main(["train", *map(str, paths), *options.split()]) == 0
+    llm = tiny_llm(tmp_path / "target", tmp_path / "drafter")
+    batch = llm.encode_chats([[{"role": "user", "content": text}] for text in ("Why?", "Why not?")])
+    assert_same_rounds(llm, oracle_of(tmp_path / "drafter"), model, batch, 40)
 
 
 @pytest.mark.parametrize("family", ["dflash", "dflash2"])

@@ -117,6 +117,20 @@ def test_memory_follows_live_tokens_and_is_known_beforehand():
     assert host.drafter.used_pages == 0
 
 
+@pytest.mark.parametrize("ops", [None, PLAIN], ids=["kernels", "plain"])
+def test_a_full_batch_of_full_blocks_fits_a_small_budget_of_rows(ops):
+    host = Host(drafter_for(DFLASH, capacity=replace(CAPACITY, max_step_rows=1), ops=ops))
+    for _ in range(8):
+        out = probs(host, [(slot, features(4), 4, 9) for slot in range(4)])
+    assert error(out[3], afresh(DFLASH, host.context[3], 9)) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "sampled"), [("dflash", False), ("dflash2", True), ("dspark-rnn", True)])
+def test_by_default_only_a_family_whose_slots_agree_samples_its_chain(family, sampled):
+    drafter = drafter_for(CONFIGS[family], speculation=Speculation(shape="chain", lookup=False, draft_tokens="block"))
+    assert (Host(drafter).step([(0, features(6), 6, 9)], temperature=1.0).proposal is not None) == sampled
+
+
 def test_past_the_length_limit_drafting_goes_on_and_harms_no_neighbour():
     host, context = Host(drafter_for(DFLASH)), features(5)
     host.step([(0, features(94), 94, 1), (1, context, 5, 9)])
