@@ -38,7 +38,7 @@ def conversation_of(record: Any, keep_answers: bool = False) -> Messages:
     if isinstance(record, dict):
         keys = ("messages", "conversations", "prompt", "question", "problem", "turns")
         if (key := next((key for key in keys if record.get(key)), None)) is None:
-            raise UsageError(f"it has none of the keys {', '.join(keys)}")
+            raise UsageError(f"it has no text under any of the keys {', '.join(keys)}")
         record = record[key]
     if isinstance(record, list) and record and isinstance(record[0], str):
         record = record[0]  # Later turns follow answers that the file does not hold.
@@ -52,11 +52,16 @@ def conversation_of(record: Any, keep_answers: bool = False) -> Messages:
         else item
         for item in record
     ]
+    messages = [item | {"role": str(item.get("role") or "").strip().lower()} for item in messages]
     while not keep_answers and messages and messages[-1].get("role") == "assistant":
         messages.pop()
-    if not messages or not all("role" in item and "content" in item for item in messages):
+    if not messages or not all(item.get("role") and "content" in item for item in messages):
         raise UsageError("it needs a message to answer, and each message needs a role and content")
     return messages
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "from" in item)
 
 
 def _records(path: Path, text: str) -> list[tuple[str, Any]]:
@@ -65,14 +70,16 @@ def _records(path: Path, text: str) -> list[tuple[str, Any]]:
     if path.suffix.lower() == ".txt" or not (
         path.suffix.lower().startswith(".json") or text.lstrip()[:1] in ("{", "[")
     ):
-        return [(f"line {number}", line) for number, line in lines]
+        return [(f"line {number}", line.strip()) for number, line in lines]
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UsageError(f"{path}, line {error.lineno}: {error.msg}") from error
     else:
-        many = isinstance(whole, list) and path.suffix.lower() != ".jsonl"
+        # One line of JSON Lines may itself be a list of messages.
+        one = path.suffix.lower() == ".jsonl" and whole and isinstance(whole, list) and _is_message(whole[0])
+        many = isinstance(whole, list) and not one
         return [(f"item {number}", item) for number, item in enumerate(whole if many else [whole], 1)]
     records = []
     for number, line in lines:

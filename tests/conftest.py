@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from dflash_engine.checkpoints.files import bound_hub_timeout
+
+bound_hub_timeout()
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:

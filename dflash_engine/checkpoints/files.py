@@ -25,6 +25,13 @@ def split_source(source: Source) -> tuple[Path | str, str | None]:
     return name, revision or None
 
 
+def bound_hub_timeout() -> None:
+    """Mirrors set this to years, to mean no limit, and the hub's client overflows on more than 24 days."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 2**21)
+
+
 def find_file(source: Source, name: str) -> Path | None:
     """One file of a checkpoint, downloaded if need be. None if the checkpoint has no such file."""
     place, revision = split_source(source)
@@ -32,6 +39,7 @@ def find_file(source: Source, name: str) -> Path | None:
         return place / name if (place / name).is_file() else None
     from huggingface_hub import errors, hf_hub_download
 
+    bound_hub_timeout()
     try:
         return Path(hf_hub_download(place, name, revision=revision))
     except errors.RemoteEntryNotFoundError:

@@ -1,6 +1,8 @@
 """The `dflash-engine` command."""
 
+import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from dflash_engine.cli import diffuse, generate, inspect, train, warm_up
 from dflash_engine.cli.options import Parser, run_command
@@ -14,4 +16,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_options(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     return run_command(parser.prog, _COMMANDS[options.command].run, options)

@@ -39,6 +39,7 @@ def auto(monkeypatch, caplog):
     return choose
 
 
+@pytest.mark.pitfall("attention-backend")
 def test_auto_passes_over_what_is_missing_or_disagrees(auto, caplog):
     assert auto(MISSING=lambda _: library.load_library("absent", "extra"), WRONG=Causal, RIGHT=TorchBackend) == "RIGHT"
     assert "pip install extra" in caplog.text
@@ -81,6 +82,7 @@ def test_the_start_up_check_passes_sound_backends(monkeypatch, name):
         ("FA4", 100, {"specs": (replace(WORKLOAD.specs[0], head_dim=160),)}, "head size"),
     ],
 )
+@pytest.mark.pitfall("attention-backend")
 def test_a_named_backend_that_cannot_run_says_why(monkeypatch, name, chip, changes, reason):
     libraries.install(monkeypatch, chip)
     with pytest.raises(BackendError, match=f"{name} cannot run: .*{reason}"):

@@ -48,6 +48,7 @@ def nested(**keys):
         ),
     ],
 )
+@pytest.mark.pitfall("layer-taps", "config-spelling", "causality")
 def test_each_format_has_its_own_rules(raw, expected):
     config = resolve_config(raw)
     assert (config.format, config.family, config.draft_tokens, config.causal, config.window_rule) == expected
@@ -116,6 +117,7 @@ def loaded(family, edit):
 
 
 @pytest.mark.parametrize(("key", "shape"), [("_scale", ()), ("_scale", (64, 1)), ("_scale_inv", (2, 4))])
+@pytest.mark.pitfall("quantised-drafter")
 def test_fp8_weights(key, shape):
     weight, scale = torch.randn(64, 128).to(torch.float8_e4m3fn), torch.rand(shape)
     stored = {"fc.weight": weight, f"fc.weight{key}": scale, "fc.input_scale": torch.ones(())}

@@ -25,6 +25,7 @@ def load(folder, **options):
         (lambda t: t.update({"fc.weight": t["fc.weight"].to(torch.int8)}), "fc.weight is stored quantised"),
     ],
 )
+@pytest.mark.pitfall("unused-weights", "quantised-drafter")
 def test_a_wrong_tensor_is_named(tmp_path, edit, message):
     with pytest.raises(CheckpointError, match=message):
         load(save_drafter(tmp_path, edit=edit))
@@ -39,6 +40,7 @@ def test_a_wrong_tensor_is_named(tmp_path, edit, message):
         ({"num_target_layers": None, "dflash_config": {"target_layer_ids": [0, 4]}}, "names layer 4"),
     ],
 )
+@pytest.mark.pitfall("layer-taps")
 def test_a_drafter_for_another_target(tmp_path, changes, message):
     with pytest.raises(CheckpointError, match=f"made for another target.*{message}"):
         load(save_drafter(tmp_path, **changes))
@@ -63,6 +65,7 @@ def test_a_config_with_a_byte_order_mark(tmp_path):
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.pitfall("unused-weights")
 def test_every_tensor_moves_the_output(config):
     work = [(0, features(12), 12, 9)]
 
@@ -79,6 +82,7 @@ def test_every_tensor_moves_the_output(config):
         assert (proposal(model) - before).abs().max() > 1e-4, name
 
 
+@pytest.mark.pitfall("block-layout", "config-spelling", "rope")
 def test_spellings_resolve_alike():
     usual = resolve_config(raw_config())
     moved = raw_config(
@@ -98,6 +102,7 @@ def test_spellings_resolve_alike():
         (SLIDING | {"use_sliding_window": False}, (True, False), (None, None)),
     ],
 )
+@pytest.mark.pitfall("causality")
 def test_each_layer_has_its_own_mask(changes, causal, windows):
     config = resolve_config(raw_config(**changes))
     assert (config.causal, config.windows) == (causal, windows)
@@ -114,6 +119,7 @@ def test_each_layer_has_its_own_mask(changes, causal, windows):
         ({"dflash_config": {"mask_token_id": 224}}, "mask_token_id"),
     ],
 )
+@pytest.mark.pitfall("config-spelling")
 def test_a_bad_config_names_its_key(changes, message):
     with pytest.raises(UsageError, match=message):
         resolve_config(raw_config(**changes))

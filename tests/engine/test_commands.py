@@ -80,6 +80,7 @@ def test_warm_up_fills_a_cache(talker, tmp_path):
     assert len(list((tmp_path / "cpu").iterdir())) >= 6
 
 
+@pytest.mark.pitfall("below-published")
 def test_acceptance_benchmark(talker, tmp_path, capsys):
     arguments = [*models_of(talker), "--num-prompts", "2", "--max-tokens", "9", "--speculation", "published"]
     assert acceptance.main([*arguments, "--peers", "--json", "--plot", str(tmp_path / "plot.svg")]) == 0
@@ -98,7 +99,7 @@ def test_acceptance_benchmark(talker, tmp_path, capsys):
         HELLO[0]["content"],
         {"prompt": HELLO[0]["content"]},
         {"turns": [HELLO[0]["content"], "later"]},
-        {"messages": [*HELLO, {"role": "assistant", "content": "hi"}]},
+        {"messages": [*HELLO, {"role": "Assistant", "content": "hi"}]},
         {"conversations": [{"from": "human", "value": HELLO[0]["content"]}, {"from": "gpt", "value": "hi"}]},
     ],
 )
@@ -107,7 +108,8 @@ def test_prompt_files_as_people_save_them(tmp_path, record):
     files = {
         "a.jsonl": f"{line}\r\n\r\n{line}\r\n",
         "a.json": f"[{line},\n {line}]",
-        "a.txt": f"{HELLO[0]['content']}\r\n\r\n" * 2,
+        "array.jsonl": f"[{line}, {line}]",
+        "a.txt": f"{HELLO[0]['content']} \r\n\r\n" * 2,
     }
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
@@ -116,7 +118,7 @@ def test_prompt_files_as_people_save_them(tmp_path, record):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"prompt": "a"}\n\n{"prompt": ', "line 3"), ('"a"\n{"x": 1}', "line 2: it has none"), ("\n", "no prompts")],
+    [('{"prompt": "a"}\n\n{"prompt": ', "line 3"), ('"a"\n{"x": 1}', "line 2: it has no text"), ("\n", "no prompts")],
 )
 def test_a_bad_prompt_file_names_the_line(tmp_path, text, message):
     (file := tmp_path / "a.jsonl").write_text(text)

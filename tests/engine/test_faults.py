@@ -69,7 +69,7 @@ def test_a_wrong_hub_id_and_no_network(tmp_path, offline, message):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         Thread(target=hub.serve_forever, daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
-        variables |= {"HF_HUB_OFFLINE": offline, "HF_HUB_ETAG_TIMEOUT": "10"}
+        variables |= {"HF_HUB_OFFLINE": offline, "HF_HUB_ETAG_TIMEOUT": "1500000000"}
         command = [sys.executable, "-m", "dflash_engine", "inspect", "nobody/nothing"]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
         hub.shutdown()

@@ -32,6 +32,7 @@ def test_every_fused_target_is_tested():
 
 @pytest.mark.device
 @pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.pitfall("greedy-differs", "hybrid-rollback")
 def test_every_accept_count_alone_and_in_mixed_batches(tmp_path, kind):
     batch = prompts(1, 30, 7, 17, 3, 12)
     answers = answers_of(save_target(tmp_path / "target", kind), batch, 21)
@@ -49,6 +50,7 @@ def test_every_accept_count_alone_and_in_mixed_batches(tmp_path, kind):
 
 @pytest.mark.device
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.pitfall("greedy-differs")
 def test_in_half_precision_every_token_is_within_rounding_of_the_best(pair, dtype):
     llm = tiny_llm(pair.target, pair.drafter, dtype=dtype, device=DEVICE, speculation="auto")
     for result in llm.generate(prompts(9, 40, 2), greedy(20)):
@@ -89,6 +91,7 @@ def test_preempted_requests_resume(pair):
     assert llm.engine.scheduler.preemptions > 0
 
 
+@pytest.mark.pitfall("stop")
 def test_stops_at_every_slot_of_a_block(pair, llm):
     [prompt] = prompts(6)
     answer = plain_greedy(pair.model, prompt, 12)
@@ -100,6 +103,7 @@ def test_stops_at_every_slot_of_a_block(pair, llm):
         assert sum(stopped.accept_lengths) == len(stopped.token_ids) - 1
 
 
+@pytest.mark.pitfall("context-limit")
 def test_a_prompt_just_short_of_the_length_limit(pair):
     llm, [prompt] = tiny_llm(pair.target, pair.drafter, max_model_len=32), prompts(30)
     [result] = llm.generate([prompt], greedy(50))
@@ -109,6 +113,7 @@ def test_a_prompt_just_short_of_the_length_limit(pair):
 
 
 @pytest.mark.parametrize(("asked", "given"), [(1, 1), (2, 2), (3, 3), (8, 3)])
+@pytest.mark.pitfall("draft-length")
 def test_draft_lengths(pair, caplog, asked, given):
     llm, batch = (
         tiny_llm(pair.target, pair.drafter, speculation=Speculation(shape="chain", lookup=False, draft_tokens=asked)),
@@ -176,6 +181,7 @@ def test_a_device_map(pair):
     assert tokens(llm.generate(batch, greedy(8))) == list(answers_of(pair.model, batch, 8).values())
 
 
+@pytest.mark.pitfall("hybrid-rollback")
 def test_a_recurrent_target_is_refused(tmp_path):
     save_target(tmp_path, "mamba")
     with pytest.raises(CheckpointError, match="rolled back"):

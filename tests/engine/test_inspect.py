@@ -39,6 +39,7 @@ def test_a_bare_config(tmp_path, capsys):
         (["--override", "rope_interleaved=true"], "--override rope_interleaved=false"),
     ],
 )
+@pytest.mark.pitfall("block-layout", "rope")
 def test_a_misreading_is_named_and_a_right_one_is_not(capsys, fault, fix):
     status = main(["inspect", str(BUNDLED_DRAFTER), "--target", DEFAULT_TARGET, "--json", *fault])
     report = json.loads(capsys.readouterr().out)
@@ -46,6 +47,7 @@ def test_a_misreading_is_named_and_a_right_one_is_not(capsys, fault, fix):
     assert fix or report["tau"] > 1.4
 
 
+@pytest.mark.pitfall("silent-collapse")
 def test_the_watchdog_warns_once_of_a_useless_drafter(pair, caplog):
     with caplog.at_level(logging.WARNING):
         tiny_llm(pair.target, pair.drafter).generate(

@@ -77,6 +77,7 @@ def sample(small, family, speculation, seeded=False, **options):
         ("dflash2", "published", {"seeded": True, "frequency_penalty": 0.8}),
     ],
 )
+@pytest.mark.pitfall("sampling-bias")
 def test_chi_square(small, family, speculation, options):
     assert sample(small, family, speculation, **options) > 1e-3
 
@@ -101,6 +102,7 @@ def test_noise_is_uniform_over_positions_as_well_as_seeds():
         assert chisquare(counts, scores.double().softmax(0) * 40000).pvalue > 1e-3
 
 
+@pytest.mark.pitfall("sampling-options")
 def test_a_seeded_request_depends_on_no_drafter_and_no_neighbour(pair):
     batch = prompts(4, 19, 8, 8, 11)
     options = [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.05}, {"repetition_penalty": 1.5}]
@@ -113,6 +115,7 @@ def test_a_seeded_request_depends_on_no_drafter_and_no_neighbour(pair):
     assert plain.generate(batch[2:3], SamplingParams(seed=99, max_tokens=16, top_p=0.8))[0].token_ids != alone[2]
 
 
+@pytest.mark.pitfall("penalties")
 def test_each_row_is_penalised_for_the_drafts_before_it_and_for_no_rejected_one(pair):
     [prompt], answer = prompts(6), []
     params = SamplingParams(temperature=0, max_tokens=40, repetition_penalty=1.2, frequency_penalty=-0.3, logprobs=2)

@@ -97,6 +97,7 @@ def test_ctrl_c_at_any_line_of_a_round_and_a_bad_request_harm_no_other_request(t
 
 @pytest.mark.parametrize("speculation", ["auto", "published"])
 @pytest.mark.parametrize("scale", [torch.nan, 1e38, 1e6])
+@pytest.mark.pitfall("fp16-overflow", "silent-collapse")
 def test_the_user_is_told_once_of_a_sick_drafter(tmp_path, caplog, speculation, scale):
     save_target(tmp_path / "target", vocab_size=2048)
     drafter = save_drafter(

@@ -11,10 +11,11 @@ from dflash_engine import LLM, SamplingParams, Speculation, UsageError
 from dflash_engine.checkpoints.known import DEFAULT_TARGET
 from dflash_engine.engine.results import acceptance_length
 from dflash_engine.ops.fused import FusedOps
+from dflash_engine.prompts import SAMPLE_PROMPTS
 from dflash_engine.speculation.budget import Budget
 from dflash_engine.speculation.tree import Tree
 from tests.support import DEVICE, error
-from tests.support.drafters import CONFIGS, DFLASH, Host, drafter_for, features, script
+from tests.support.drafters import CAPACITY, CONFIGS, DFLASH, Host, drafter_for, features, script
 from tests.support.tape import Tapes
 from tests.support.targets import plain_greedy, prompts, save_drafter, save_target, tiny_llm
 
@@ -123,6 +124,30 @@ def test_the_automatic_window(changes, windows):
     assert drafter_for(replace(DFLASH, **changes), speculation="auto").config.windows == windows
 
 
+@pytest.mark.pitfall("long-context")
+def test_within_its_window_a_drafter_holds_and_drafts_the_same_at_any_length():
+    capacity = replace(CAPACITY, max_length=2**15, pool_tokens=2**15, max_step_rows=1024)
+    host = Host(drafter_for(replace(DFLASH, trained_length=40), capacity=capacity, speculation="auto"))
+    end, seen = features(48), []
+    for length in (1024, 8192, 32768):
+        host.reset(0)
+        for part in torch.cat([features(length - 48), end]).split(1008):
+            host.drafter.ingest(host.inputs([(0, part, len(part), 9)]))
+        seen.append((host.step([(0, end[:1], 0, 9)]).tokens.tolist(), host.drafter.used_pages))
+    assert seen[0] == seen[1] == seen[2]
+
+
+@pytest.mark.hub
+@pytest.mark.pitfall("long-context")
+def test_the_bundled_drafter_holds_after_a_long_prompt():
+    llm = LLM(DEFAULT_TARGET, speculation=Speculation(shape="chain", lookup=False, draft_tokens="block"))
+    notes = " ".join(f"Note {number}: the harbour was calm." for number in range(100))
+    chats = [[{"role": "user", "content": f"{start}\n\n{SAMPLE_PROMPTS[0]}"}] for start in ("", notes)]
+    short, long = llm.chat(chats, SamplingParams(temperature=0, max_tokens=48))
+    assert len(long.prompt_token_ids) > 1000
+    assert acceptance_length([long]) > max(0.6 * acceptance_length([short]), 1.4)
+
+
 def simulate(budget, requests, chance, seconds, rounds=600):
     """Tokens a second over plain decoding's, on a machine whose pass of so many rows takes `seconds`."""
     offer, tokens, spent = Tree([0] * 15, None, (chance ** numpy.arange(1, 16) ** 0.7).tolist()), 0, 0
@@ -137,6 +162,7 @@ def simulate(budget, requests, chance, seconds, rounds=600):
 
 
 @pytest.mark.parametrize("widths", [None, (1, 4, 8, 16)])
+@pytest.mark.pitfall("load-slowdown")
 def test_the_budget_follows_the_load_up_and_down(widths):
     budget, gains = Budget(lambda requests: widths), []
     for requests in (1, 8, 64, 256, 64, 1):

@@ -118,6 +118,7 @@ class Grammar(transformers.LogitsProcessor):
 
 @pytest.mark.parametrize("place", range(1, 7))
 @pytest.mark.parametrize("drafts_obey", [True, False])
+@pytest.mark.pitfall("grammar")
 def test_a_grammar_sees_only_accepted_tokens_wherever_in_a_block_it_starts_and_ends(model, drafter, place, drafts_obey):
     inputs = padded(6) | {"max_new_tokens": 24, "pad_token_id": 0}
     free = model.generate(**inputs)[0, 6:].tolist()

@@ -31,6 +31,7 @@ class Runner:
         batch = SimpleNamespace(
             num_reqs=len(work),
             num_tokens=int(rows.sum()),
+            positions=tensor([7] * int(rows.sum())),  # As in an image.
             idx_mapping=tensor(slots),
             query_start_loc=tensor([0, *rows.cumsum(0), rows.sum()]),
             seq_lens=tensor([*(self.lengths[slot] + count for slot, count in zip(slots, rows, strict=True)), 0]),
@@ -45,6 +46,7 @@ class Runner:
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.pitfall("multimodal")
 def test_drafts_probabilities_and_confidence_under_graphs(config):
     drafter = drafter_for(config, device=DEVICE, capacity=replace(CAPACITY, host_pages=True), confidence=True)
     if DEVICE.type == "cpu":

@@ -67,6 +67,7 @@ def greedy(count):
     return vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
 
 
+@pytest.mark.pitfall("prefix-lost", "prefix-hit")
 def test_a_cached_prefix_drafts_as_the_chunked_prefill_did(world):
     outputs = [world.llm.generate(STORY.format(12, 12), greedy(8))[0] for _ in range(2)]
     assert [output.num_cached_tokens for output in outputs] == [0, 32]

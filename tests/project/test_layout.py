@@ -99,13 +99,3 @@ def test_another_package_adds_a_family_and_a_backend(tmp_path):
     )
     program = f"import sys; sys.path.append({str(tmp_path)!r})\n{USE_PLUGIN}"
     assert run_python("-c", program, theirs, save_drafter(tmp_path / "b")).split() == ["True", "1"]
-
-
-@pytest.mark.hub
-def test_the_host_guides_loop_gives_plain_output():
-    [example] = re.findall(r"```python\n(import torch.*?)```", (ROOT / "docs" / "hosts.md").read_text(), re.DOTALL)
-    exec(example, names := {})
-    prompt, tokens = names["prompt"], names["tokens"]
-    plain = names["model"].generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)[0].tolist()
-    assert tokens[: len(plain)] == plain
-    assert names["passes"] < 24

@@ -79,6 +79,7 @@ def replays_equal_eager(config, eager, captured):
 
 @FAMILIES
 @pytest.mark.parametrize("kernels", ["plain", "triton"])
+@pytest.mark.pitfall("graph-padding")
 def test_a_recorded_step_replays_on_new_inputs(config, kernels):
     if kernels == "triton":
         config = replace(config, causal=(False,), windows=(9,), num_heads=2, num_kv_heads=1)

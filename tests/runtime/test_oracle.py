@@ -42,6 +42,7 @@ def oracle_of(folder):
 @pytest.mark.parametrize("family", ["dflash", "dflash2"])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("ops", [None, PLAIN], ids=["kernels", "plain"])
+@pytest.mark.pitfall("rope", "shared-embedding", "sliding-window")
 def test_logits_picks_and_proposals(tmp_path, family, variant, ops):
     folder, target = save_drafter(tmp_path, family, **VARIANTS[variant]), target_for(DFLASH)
     host, oracle = Host(load_drafter(folder, target, CAPACITY, speculation="published", ops=ops)), oracle_of(folder)

@@ -58,6 +58,7 @@ def one_of_two(rank, store):
     print("agreed")
 
 
+@pytest.mark.pitfall("tensor-parallel")
 def test_two_processes_draft_what_one_does(tmp_path):
     def run(rank):
         arguments = "-m", "tests.runtime.test_ranks", str(rank), str(tmp_path / "store")

@@ -117,6 +117,7 @@ class Soak:
 @pytest.mark.parametrize("host_pages", [False, True])
 @settings(max_examples=4)
 @given(st.integers())
+@pytest.mark.pitfall("batch-mixing", "kv-memory")
 def test_each_request_drafts_as_it_does_alone_and_no_page_is_lost(host_pages, seed):
     (soak := Soak(seed, host_pages)).serve(300)
     assert all(soak.events[event] for event in ("finished", "cancelled", "preempted", *["shared"] * host_pages))

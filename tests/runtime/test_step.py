@@ -27,6 +27,7 @@ def afresh(config, context, anchor):
 
 
 @FAMILIES
+@pytest.mark.pitfall("rejected-rows", "graph-padding")
 def test_in_a_changing_batch_each_request_drafts_as_if_built_afresh_from_its_kept_rows(config):
     host = Host(drafter_for(config))
     for turn in range(2):
@@ -38,6 +39,7 @@ def test_in_a_changing_batch_each_request_drafts_as_if_built_afresh_from_its_kep
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
+@pytest.mark.pitfall("chunked-prefill")
 def test_chunked_prefill(chunk):
     host, prompt = Host(drafter_for(DFLASH)), features(70)
     *chunks, last = prompt.split(chunk)
@@ -66,6 +68,7 @@ def test_the_stateless_layer_drafts_what_the_step_does(family):
 
 
 @pytest.mark.parametrize("ops", [None, PLAIN], ids=["kernels", "plain"])
+@pytest.mark.pitfall("prefix-hit", "shared-page")
 def test_a_prefix_in_the_hosts_pages_is_reused_and_never_written(ops):
     host = Host(drafter_for(DFLASH, capacity=replace(CAPACITY, host_pages=True), ops=ops))
     prefix, suffix, pool = features(16), features(3), host.drafter.pool
@@ -80,6 +83,7 @@ def test_a_prefix_in_the_hosts_pages_is_reused_and_never_written(ops):
         assert (old != new)[: CAPACITY.pool_tokens].flatten(1).any(1).nonzero().flatten().tolist() == [32, 33, 34]
 
 
+@pytest.mark.pitfall("prefix-hit")
 def test_nans_that_an_earlier_request_left_are_never_read():
     host, context = Host(drafter_for(DFLASH)), features(11)
     for layer in host.drafter.pool.layers:
@@ -105,6 +109,7 @@ def test_pages_are_never_shared_or_leaked_and_a_full_pool_gives_nothing(moves):
         assert len(held[0]) == sum(-(-min(length, 96) // 8) for length in lengths)
 
 
+@pytest.mark.pitfall("kv-memory")
 def test_memory_follows_live_tokens_and_is_known_beforehand():
     capacity = Capacity(max_requests=64, max_length=2**20, pool_tokens=4096, page_size=64, max_step_rows=256)
     host = Host(drafter_for(DFLASH, capacity=capacity))
@@ -118,6 +123,7 @@ def test_memory_follows_live_tokens_and_is_known_beforehand():
 
 
 @pytest.mark.parametrize("ops", [None, PLAIN], ids=["kernels", "plain"])
+@pytest.mark.pitfall("buffer-size")
 def test_a_full_batch_of_full_blocks_fits_a_small_budget_of_rows(ops):
     host = Host(drafter_for(DFLASH, capacity=replace(CAPACITY, max_step_rows=1), ops=ops))
     for _ in range(8):
@@ -126,11 +132,13 @@ def test_a_full_batch_of_full_blocks_fits_a_small_budget_of_rows(ops):
 
 
 @pytest.mark.parametrize(("family", "sampled"), [("dflash", False), ("dflash2", True), ("dspark-rnn", True)])
+@pytest.mark.pitfall("sampling-tau")
 def test_by_default_only_a_family_whose_slots_agree_samples_its_chain(family, sampled):
     drafter = drafter_for(CONFIGS[family], speculation=Speculation(shape="chain", lookup=False, draft_tokens="block"))
     assert (Host(drafter).step([(0, features(6), 6, 9)], temperature=1.0).proposal is not None) == sampled
 
 
+@pytest.mark.pitfall("context-limit")
 def test_past_the_length_limit_drafting_goes_on_and_harms_no_neighbour():
     host, context = Host(drafter_for(DFLASH)), features(5)
     host.step([(0, features(94), 94, 1), (1, context, 5, 9)])
@@ -139,12 +147,14 @@ def test_past_the_length_limit_drafting_goes_on_and_harms_no_neighbour():
     assert error(out[1], afresh(DFLASH, context, 9)) < 1e-4
 
 
+@pytest.mark.pitfall("block-layout")
 def test_a_block_that_predicts_from_the_anchor_gives_one_more_draft():
     work = [(0, features(6), 6, 9)]
     shifted, usual = (Host(drafter_for(replace(DFLASH, shifted=flag))).step(work).tokens for flag in (True, False))
     assert torch.equal(shifted[:, 1:], usual)
 
 
+@pytest.mark.pitfall("quantised-head", "shared-embedding")
 def test_a_head_and_an_embedding_that_are_only_callable_and_scaled():
     dense, work = target_for(DFLASH), [(0, features(6), 6, 9)]
     padded = torch.cat([dense.head_weight, torch.full((8, 64), 9.0)])
@@ -161,6 +171,7 @@ def test_a_head_and_an_embedding_that_are_only_callable_and_scaled():
     assert ((out.confidence > 0) & (out.confidence <= 1)).all()
 
 
+@pytest.mark.pitfall("fp16-overflow")
 def test_beside_a_float16_target_large_features_do_not_overflow():
     model = network(DFLASH)
     model.fc.weight.mul_(1000)
@@ -169,6 +180,7 @@ def test_beside_a_float16_target_large_features_do_not_overflow():
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8", "int4"])
+@pytest.mark.pitfall("quantised-drafter", "kv-dtype")
 def test_quantised_context_stays_near_the_exact_one(quantize):
     work, stored = [(0, features(16), 16, 9)], []
     for speculation in (Speculation(quantize=quantize), "published"):

@@ -96,6 +96,7 @@ def test_specforge_dspark(tmp_path, kind, form):
         ("DSpark", {"markov_rank": 16, "sample_from_anchor": False}),
     ],
 )
+@pytest.mark.pitfall("draft-vocab", "layer-taps")
 def test_speculators(tmp_path, name, changes):
     models = import_module("speculators.models")
     layers = transformers.Qwen3Config(**BACKBONE, **SLIDING)
