@@ -45,6 +45,8 @@ def plan_network(target: Any, tokenizer: Any, options: Training) -> DrafterConfi
     """`target` is transformers' text config."""
     if options.init:
         config = replace(read_config(options.init), vocab_size=target.vocab_size)
+        if options.window:
+            config = replace(config, windows=(options.window,) * config.num_layers)
         if config.family not in ("dflash", options.family or config.family) or config.family in ("laguna", "lilicorr"):
             raise UsageError(f"a {config.family} drafter cannot be the start of a {options.family or 'trained'} one")
         return config if options.family in (None, config.family) else _with_head(config, options)

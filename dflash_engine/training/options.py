@@ -56,5 +56,5 @@ class Training:
                 check_number(name, value, 0, above=each.name != "temperature")
         if self.minutes and self.steps:
             raise UsageError("give minutes or steps, not both")
-        if self.init and any((self.layers, self.mlp, self.block_size, self.taps, self.window)):
+        if self.init and any((self.layers, self.mlp, self.block_size, self.taps)):
             raise UsageError("a drafter that starts from another has that one's sizes")

@@ -173,7 +173,8 @@ def _matmul(
     amx = isa == "amx" and dtype == torch.bfloat16
     tall = 16 if amx else _SPAN
     sums, shaped = L.scratch(torch.float32, tall * PANEL), Variable(L.constant(0))
-    for panel in loop(*share(part, parts, count)):
+
+    def multiply(panel: Value, top: Value, bottom: Value) -> None:
         weights = Pointer.at(weights_at, dtype) + panel * inputs * PANEL
         if precision is not None:
             source = Pointer.at(weights_at, torch.int8) + panel * inputs * (PANEL // (2 if precision == "int4" else 1))
@@ -181,7 +182,7 @@ def _matmul(
             weights = L.scratch(dtype, MAX_INPUTS * PANEL)
             _widen(source, shifts, inputs, weights, precision, isa)
         scales, bias = (Pointer.at(at, torch.float32) + panel * PANEL for at in (scales_at, bias_at))
-        for first in loop(0, rows, tall):
+        for first in loop(top, bottom, tall):
             block, height = x + first * inputs, L.minimum(rows - first, tall)
             if amx:
                 with when((height < shaped.value) | (height > shaped.value)):
@@ -197,6 +198,12 @@ def _matmul(
                 results = [left / (1.0 + L.exp(0.0 - left)) * right] if gated else [left, right]
                 for index, result in enumerate(results):
                     (out + (((first + row) * count + panel) * len(results) + index) * LANES).store(result)
+
+    # A band of rows takes every panel before the next band does, so that it stays in the cache.
+    band = 2**30 if amx else _SPAN if isa == "avx2" else 4 * _SPAN
+    for top in loop(0, rows, band):
+        for panel in loop(*share(part, parts, count)):
+            multiply(panel, top, L.minimum(top + band, rows))
     if amx:
         L.call("llvm.x86.tilerelease", VOID)
 
