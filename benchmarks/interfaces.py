@@ -49,7 +49,7 @@ def _start_up() -> None:
         "the same in transformers": ("-c", _TRANSFORMERS, DEFAULT_TARGET, prompt),
     }
     run = partial(subprocess.run, check=True, capture_output=True)
-    _report({name: partial(run, [sys.executable, *words]) for name, words in commands.items()}, 5)
+    _report({name: partial(run, [sys.executable, *words]) for name, words in commands.items()}, 3)
 
 
 @torch.inference_mode()

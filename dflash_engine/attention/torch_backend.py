@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dflash_engine.attention.base import Attend, AttentionSpec, Layout, Workload, visible
 from dflash_engine.cache.pool import pool_rows
+from dflash_engine.ops.linear import widened
 
 
 class TorchBackend:
@@ -58,12 +59,13 @@ def _attend(spec: AttentionSpec, rows: Tensor, bias: Tensor, q: Tensor, pool: Te
     if spec.softcap is None and sinks is None:
         out = F.scaled_dot_product_attention(q, k, v, bias, scale=spec.scale)
     else:
-        scores = (q @ k.mT).float() * spec.scale
+        scores = (widened(q) @ widened(k).mT).float() * spec.scale
         if spec.softcap is not None:
             scores = (scores / spec.softcap).tanh() * spec.softcap
         scores = scores + bias
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.float().view(spec.kv_heads, -1).repeat(1, block)[..., None])
-        out = (scores - total).exp().to(v.dtype) @ v
+        v = widened(v)
+        out = ((scores - total).exp().to(v.dtype) @ v).to(q.dtype)
     return out.view(batch, spec.kv_heads, block, -1, size).transpose(1, 2).reshape(batch, block, heads, size)

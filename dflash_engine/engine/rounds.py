@@ -38,8 +38,8 @@ class Engine:
     def __init__(self, runner: TargetRunner, proposer: Proposer | None, scheduler: Scheduler) -> None:
         self.runner, self.proposer, self.scheduler = runner, proposer, scheduler
         self.timings = Timings()
-        self.observer: Callable[[Request, int, Tensor], None] | None = None
-        """Is shown the features of each request's committed rows, and the position of the first."""
+        self.observer: Callable[[list[Request], list[Segment], Sequence[Tensor], Tensor], None] | None = None
+        """Is shown each pass: its requests, their segments, the features of their committed rows, and the logits."""
 
     @torch.inference_mode()
     def round(self) -> None:
@@ -73,8 +73,7 @@ class Engine:
         if features is not None:
             kept = _kept_features(segments, paths, features)
             if self.observer is not None:
-                for request, segment, part in zip(requests, segments, kept, strict=True):
-                    self.observer(request, segment.start, part)
+                self.observer(requests, segments, kept, logits)
             if proposer is not None:
                 # A pass that picks no token has not waited for the device.
                 if len(logits):

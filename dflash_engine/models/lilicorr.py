@@ -8,7 +8,10 @@ from dflash_engine.config import DrafterConfig
 from dflash_engine.errors import UsageError
 from dflash_engine.models.drafter import DraftModel
 from dflash_engine.models.layers import Dense
+from dflash_engine.ops.linear import widened
+from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.types import Candidates, DraftSampling, Lattice, Selection
+from dflash_engine.settings import Precision
 
 
 class LatticeAttention(nn.Module):
@@ -60,6 +63,8 @@ class LatticeScorer(Dense):
     def forward(self, log_probs: Tensor, hidden: Tensor, lattice: Lattice) -> tuple[Tensor, Tensor]:
         """Unit vectors [batch, 1 + nodes, factors] that leave, and that enter, the start and each candidate."""
         _, drafts, count = log_probs.shape
+        dtype = self.slot_embedding.dtype
+        hidden, lattice = hidden.to(dtype), Lattice(*(x.to(dtype) for x in lattice))
         nodes = torch.arange(drafts * count, device=hidden.device)
         ranks = nodes[:count].expand_as(log_probs)
         signs = log_probs, log_probs.exp(), log_probs - log_probs[..., :1], ranks / max(count - 1, 1), ranks == 0
@@ -87,6 +92,10 @@ class LiLiCorrModel(DraftModel):
             raise UsageError("LiLiCorr has an embedding for each mask slot only, so it cannot be shifted")
         self.lilicorr = LatticeScorer(config)
         self.candidates = config.lilicorr_candidate_topk
+
+    def freeze(self, ops: Ops, precision: Precision | None = None) -> None:
+        super().freeze(ops, precision)
+        self.lilicorr.to(widened(self.norm.weight).dtype)
 
     def pair_scores(
         self, candidates: Candidates, hidden: Tensor, anchors: Tensor, lattice: Lattice | None = None

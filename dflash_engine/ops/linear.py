@@ -1,5 +1,7 @@
 """Linear layers in the forms that the CPU multiplies fastest."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -32,12 +34,18 @@ class PrepackedLinear(nn.Module):
         return self.multiply(x, self.packed, self.offset, "none", [], "")
 
 
+@cache
 def _can_prepack(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.float16:
         return torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 on a CPU that only emulates products of its dtype, which takes many times longer."""
+    return x.float() if x.is_cpu and x.itemsize == 2 and not _can_prepack(x.dtype) else x
 
 
 def prepack(linear: nn.Linear) -> nn.Module:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dflash_engine.cache.pool import PageGroup, pool_rows
-from dflash_engine.ops.linear import linear_of, prepack
+from dflash_engine.ops.linear import linear_of, prepack, widened
 from dflash_engine.ops.quantize import FP8, narrow, operand_dtype, quantize
 from dflash_engine.ops.trees import TreeOps
 from dflash_engine.ops.types import (
@@ -186,7 +186,8 @@ class Ops:
 
     def open_convolution(self, x: Tensor, base: Tensor, weight: Tensor, block_size: int) -> tuple[Tensor, Convolution]:
         """Applies the first stage of `base` [2, taps, hidden] to `x`, and returns the second for `add_norm`."""
-        first, second = F.linear(x, weight).unflatten(1, (2, base.shape[1], -1)).unbind(1)
+        kernels = F.linear(widened(x), widened(weight)).to(x.dtype)
+        first, second = kernels.unflatten(1, (2, base.shape[1], -1)).unbind(1)
         return convolve(x, Convolution(base[0], first, block_size)), Convolution(base[1], second, block_size)
 
     def rotary(self, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Any:

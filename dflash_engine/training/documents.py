@@ -49,6 +49,12 @@ def load_documents(folder: Path) -> dict[int, Document]:
     return {index: Document(**each) for index, each in parts.items()}
 
 
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's best tokens, and their probabilities."""
+    best = [x.float().softmax(1).topk(min(TEACHER_TOKENS, x.shape[1])) for x in logits.split(2048)]
+    return torch.cat([each.indices for each in best]), torch.cat([each.values for each in best])
+
+
 @torch.inference_mode()
 def _read(llm: LLM, texts: Sequence[list[int]], teacher: bool) -> Iterator[list[Tensor]]:
     """For each pass, the features of its rows, and if asked their likeliest tokens and those tokens' probabilities.
@@ -73,9 +79,7 @@ def _read(llm: LLM, texts: Sequence[list[int]], teacher: bool) -> Iterator[list[
         logits, features = runner.run(segments)
         assert features is not None
         columns, kept = [features], torch.tensor(real).nonzero()[:, 0].to(features.device)
-        if teacher:
-            best = [x.float().softmax(1).topk(min(TEACHER_TOKENS, x.shape[1])) for x in logits.split(2048)]
-            columns += [torch.cat([each.indices for each in best]), torch.cat([each.values for each in best])]
+        columns += likeliest(logits) if teacher else ()
         for index, (_, end) in stored.items():
             if end >= len(texts[index]):
                 runner.pages.release(index % count)

@@ -45,7 +45,9 @@ def kit(request):
 
 
 @pytest.mark.parametrize("precision", [None, "int8", "fp8", "int4"])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 96, 2304), (13, 160, 96), (37, 64, 544), (3, 22, 40), (260, 64, 32)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 96, 2304), (13, 160, 96), (37, 64, 544), (3, 22, 40), (260, 64, 32)]
+)
 def test_products(kit, precision, rows, outputs, inputs):
     weight = kit.randn(outputs, inputs, scale=inputs**-0.5) * kit.randn(inputs).exp()
     linear, x = linear_of(weight, kit.randn(outputs)), kit.randn(rows, inputs)

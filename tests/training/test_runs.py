@@ -12,8 +12,9 @@ from dflash_engine import SamplingParams, read_config
 from dflash_engine.cli.main import main
 from dflash_engine.engine.results import acceptance_length
 from dflash_engine.training import documents, run, store
-from dflash_engine.training.answers import before_loop
+from dflash_engine.training.answers import before_loop, write_answers
 from dflash_engine.training.optimizer import Optimizer
+from dflash_engine.training.options import Training
 from tests.support import DEVICE, error
 from tests.support.targets import prompts, save_byte_tokenizer, save_target, tiny_llm
 
@@ -140,6 +141,22 @@ def test_documents_that_share_passes_have_the_targets_features_and_likeliest_tok
         assert error(each.features, out.hidden_states[2][0]) < 1e-3
         assert error(each.teacher_probs[1:], out.logits[0].softmax(1).gather(1, each.teacher_ids[1:].cpu())) < 1e-3
     assert llm.engine.runner.pages.used_pages == 0
+
+
+def test_answers_come_with_the_features_and_teacher_of_a_second_reading_even_if_preempted(folder):
+    llm, chats = (
+        tiny_llm(folder / "target", None, taps=[1], kv_cache_tokens=64),
+        [[{"role": "user", "content": "Hi"}]] * 3,
+    )
+    for _, each in write_answers(llm, dict(enumerate(chats)), {}, Training(max_tokens=30, loss="kl"), varied=False):
+        [again], answer = (
+            documents.annotate(tiny_llm(folder / "target", None, taps=[1]), [each.without_features()], True),
+            each.supervised,
+        )
+        assert error(each.features, again.features) < 1e-4
+        assert error(each.teacher_probs[answer], again.teacher_probs[answer]) < 1e-4
+        assert torch.equal(each.teacher_ids[answer, 0], each.tokens[answer])
+    assert llm.engine.scheduler.preemptions
 
 
 def test_further_answers_differ_and_none_to_a_held_out_prompt_is_trained_on(folder, tmp_path):
