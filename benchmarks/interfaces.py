@@ -41,6 +41,13 @@ def _report(calls: dict[str, Callable[[], object]], repeats: int) -> None:
         print(f"{name:50}{1000 * median(each):10.1f} ms", flush=True)
 
 
+def _first_output(words: tuple[str, ...]) -> None:
+    with subprocess.Popen([sys.executable, "-u", *words], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        if not (process.stdout and process.stdout.read(1)):
+            raise RuntimeError(f"{words} printed nothing")
+        process.kill()
+
+
 def _start_up() -> None:
     ours, prompt = ("-m", "dflash_engine"), SAMPLE_PROMPTS[0]
     commands = {
@@ -48,8 +55,7 @@ def _start_up() -> None:
         "a new process to its first token": (*ours, "generate", prompt, "--max-tokens", "1"),
         "the same in transformers": ("-c", _TRANSFORMERS, DEFAULT_TARGET, prompt),
     }
-    run = partial(subprocess.run, check=True, capture_output=True)
-    _report({name: partial(run, [sys.executable, *words]) for name, words in commands.items()}, 3)
+    _report({name: partial(_first_output, words) for name, words in commands.items()}, 3)
 
 
 @torch.inference_mode()

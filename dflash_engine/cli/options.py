@@ -1,7 +1,6 @@
 """The options and the error handling that the commands and benchmarks share. Importing it loads no torch."""
 
 import argparse
-import atexit
 import gc
 import json
 import logging
@@ -143,9 +142,8 @@ def _drop_output() -> None:
 
 def run_command(program: str, command: Callable[[argparse.Namespace], int | None], options: argparse.Namespace) -> int:
     """The exit status. An error of use is one line."""
-    # The libraries make a million objects as they load, and collecting among them takes seconds, then and at exit.
+    # The libraries make a million objects as they load, and collecting among them takes a second.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     logging.basicConfig(format=f"{program}: %(message)s")
     logging.getLogger("dflash_engine").setLevel(logging.INFO if options.verbose else logging.WARNING)
     if not options.verbose:

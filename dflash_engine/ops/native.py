@@ -12,15 +12,25 @@ from torch.nn import functional as F
 from dflash_engine.cache.pool import PageGroup
 from dflash_engine.ops.plain import Ops
 from dflash_engine.ops.quantize import quantize
-from dflash_engine.ops.trees import Nodes, TreeOps
-from dflash_engine.ops.types import BlockShape, Candidates, Convolution, Heads, Projection, Requests, StepRows
+from dflash_engine.ops.trees import SIGNS, Forecasts, Nodes, Text, TreeOps, offered
+from dflash_engine.ops.types import (
+    BlockShape,
+    Candidates,
+    Convolution,
+    DraftSampling,
+    Heads,
+    Projection,
+    Requests,
+    StepRows,
+)
+from dflash_engine.sampling.noise import gumbel
 from dflash_engine.settings import Precision
 from dflash_kernels.cpu import matmul
 from dflash_kernels.cpu.jit import threads_for
 from dflash_kernels.cpu.language import LANES
 from dflash_kernels.cpu.rows import add_norm_kernel, rotary_kernel, store_block_kernel
 from dflash_kernels.cpu.step import step_kernels, top_kernel
-from dflash_kernels.cpu.trees import grow_kernel
+from dflash_kernels.cpu.trees import MOST_CANDIDATES, tree_kernels
 
 
 class _Arena:
@@ -80,7 +90,52 @@ class PanelLinear(nn.Module):
 
 class NativeTreeOps(TreeOps):
     def __init__(self, isa: str) -> None:
-        self._grow = grow_kernel(isa)
+        self._look_up, self._forecast, self._learn, self._grow = tree_kernels(isa, len(SIGNS))
+
+    def look_up(self, text: Text, depths: int, bound: int) -> tuple[Tensor, Tensor]:
+        if not _fits(history := text.history):
+            return super().look_up(text, depths, bound)
+        slots, lengths = _long(text.slots), _long(text.lengths)
+        found = slots.new_empty((len(slots), depths)), torch.empty_like(slots)
+        self._look_up(
+            1, *_addresses([history, slots, lengths, *found]), *history.shape, history.stride(0), len(slots), depths
+        )
+        return found
+
+    def forecast(
+        self,
+        ids: Tensor,
+        pairs: Tensor,
+        found: tuple[Tensor, Tensor],
+        sampling: DraftSampling | None,
+        slots: Tensor,
+        state: Forecasts,
+    ) -> tuple[Tensor, Tensor]:
+        (batch, drafts, count), (depths, rows) = ids.shape, state.slopes.shape[1:3]
+        if count > MOST_CANDIDATES:
+            return super().forecast(ids, pairs, found, sampling, slots, state)
+        tokens, noise = offered(ids, found[0]), (None, None)
+        if sampling is not None:
+            noise = (
+                sampling.temperature.float().contiguous(),
+                gumbel(sampling.seeds[:, None], sampling.positions, tokens),
+            )
+        pairs, chances = pairs.float().contiguous(), state.weights.new_empty((batch, depths, rows, count + 1))
+        tensors = [_long(ids), pairs, *map(_long, found), *noise, _long(slots), *state, tokens, chances]
+        self._forecast(1, *_addresses(tensors), batch, drafts, pairs.shape[2], count, depths, rows)
+        return tokens, chances
+
+    def learn(self, text: Text, starts: Tensor, state: Forecasts, rate: float) -> Tensor:
+        if not _fits(history := text.history):
+            return super().learn(text, starts, state, rate)
+        _, depths, rows, columns, _ = state.slopes.shape
+        ranks = state.tokens.new_empty((len(starts), depths))
+        slots = text.slots.clamp(0, len(state.made) - 1)
+        tensors = [history, *map(_long, (slots, text.lengths, starts)), *state, ranks]
+        self._learn(
+            1, *_addresses(tensors), *history.shape, history.stride(0), len(starts), depths, rows, columns - 2, rate
+        )
+        return ranks
 
     def grow(self, tokens: Tensor, chances: Tensor, nodes: int, chain: bool) -> Nodes:
         frontier = chances.new_empty((nodes + 1) * chances.shape[3])
@@ -195,6 +250,10 @@ class NativeOps(Ops):
         threads = min(threads_for(rows.numel()), rows.shape[0])
         self._top(threads, *_addresses([rows, ids, scores]), rows.shape[0], vocab, rows.stride(0), count)
         return Candidates(ids, scores)
+
+
+def _fits(history: Tensor) -> bool:
+    return history.dtype == torch.int32 and history.stride(1) == 1
 
 
 def _long(x: Tensor) -> Tensor:

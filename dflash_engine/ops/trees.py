@@ -65,6 +65,11 @@ class Nodes(NamedTuple):
     """The chance that the node passes, and so all before it on its path."""
 
 
+def offered(ids: Tensor, looked: Tensor) -> Tensor:
+    """[batch, depths, count + 1]: the candidates, which are -1 past the block, and the looked-up token."""
+    return torch.cat([F.pad(ids, (0, 0, 0, looked.shape[1] - ids.shape[1]), value=-1), looked[..., None]], 2)
+
+
 class TreeOps:
     def look_up(self, text: Text, depths: int, bound: int) -> tuple[Tensor, Tensor]:
         """What followed the latest of the longest earlier matches of the text's end, or -1; and that match's length."""
@@ -92,9 +97,9 @@ class TreeOps:
         """
         (looked, match), (_, drafts, count), (depths, rows) = found, ids.shape, state.slopes.shape[1:3]
         steps = torch.arange(max(depths, rows), device=ids.device)
-        ids = F.pad(ids, (0, 0, 0, depths - drafts), value=-1)
+        tokens = offered(ids, looked)
         pairs = F.pad(pairs.nan_to_num(-1e4, 1e4, -1e4), (0, 0, 0, 0, 0, depths - drafts))
-        tokens, inside = torch.cat([ids, looked[..., None]], 2), (steps[:depths] < drafts)[:, None, None]
+        ids, inside = tokens[..., :-1], (steps[:depths] < drafts)[:, None, None]
         twins = (ids == looked[..., None]) & (ids >= 0)
         drafted, column = twins.max(2, keepdim=True)
         column = column.masked_fill(~drafted, count - 1)

@@ -33,7 +33,7 @@ def continuation(text, count):
     return grown[len(text) :], longest
 
 
-@pytest.mark.parametrize("kind", ["plain", "triton"])
+@pytest.mark.parametrize("kind", KINDS)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=60), min_size=1, max_size=3))
 def test_lookup_reads_only_its_own_request(kind, texts):
     (ops, device), history = KINDS[kind], torch.randint(3, (3, 61), dtype=torch.int32)
@@ -83,9 +83,10 @@ def state_for(paired, device, slots=3):
     return Planner(PLAIN, (slots, 3, 4, paired), 6, False, True, torch.zeros(1, 1), device).state
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "plain"])
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize("sampled", [False, True])
-def test_forecasts_and_what_they_teach(paired, sampled):
+def test_forecasts_and_what_they_teach(kind, paired, sampled):
     ids = torch.stack([torch.randperm(6)[:4] for _ in range(9)]).view(3, 3, 4)
     pairs, slots = 2 * torch.randn(3, 3, 4 if paired else 1, 4), torch.tensor([2, 0, 1])
     pairs[2, 1, 0, 1] = torch.nan
@@ -93,7 +94,7 @@ def test_forecasts_and_what_they_teach(paired, sampled):
     looked[2], history = -1, torch.randint(6, (3, 20), dtype=torch.int32)
     history[2, 8:13], history[0, 8:11], history[1, 8:10] = looked[0, :5], ids[1, :, 1], ids[2, :2, 0]
     sampling, results = (torch.tensor([0.7, 0, 1]), slots + 5, 8 + torch.arange(6).repeat(3, 1)), []
-    for ops, device in ((PLAIN, CPU), KINDS["triton"]):
+    for ops, device in ((PLAIN, CPU), KINDS[kind]):
 
         def move(*tensors, device=device):
             return [x.to(device) for x in tensors]

@@ -152,6 +152,15 @@ def any_lane(condition: Value) -> Value:
     return call("llvm.vector.reduce.or.v16i1", ir.IntType(1), condition)
 
 
+def log(x: Value) -> Value:
+    """Of a scalar."""
+    return call("llvm.log.f32", F32, x)
+
+
+def lane(x: Value, index: int) -> Value:
+    return Value(BUILDER.get().extract_element(x.raw, I32(index)))
+
+
 def rsqrt(x: Value) -> Value:
     return 1.0 / call("llvm.sqrt.v16f32", x.raw.type, x)
 
@@ -213,6 +222,10 @@ class Pointer:
 
     def prefetch(self) -> None:
         call("llvm.prefetch.p0", VOID, self, I32(0), I32(3), I32(1))
+
+
+def longs(*addresses: Value) -> list[Pointer]:
+    return [Pointer.at(address, torch.int64) for address in addresses]
 
 
 def _stack(kind: Any, count: int = 1) -> Any:

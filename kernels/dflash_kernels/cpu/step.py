@@ -9,29 +9,25 @@ from dflash_kernels.cpu.jit import Kernel, share
 from dflash_kernels.cpu.language import I64, LANES, Pointer, Value, Variable, loop, when
 
 
-def _longs(*addresses: Value) -> list[Pointer]:
-    return [Pointer.at(address, torch.int64) for address in addresses]
-
-
 def _begin_step(
     part: Value, parts: Value, slots_at: Value, keep_at: Value, anchors_at: Value, starts_at: Value, budget_at: Value,
     stored_at: Value, out_at: Value, batch: Value, scratch: Value, limit: Value, drafts: Value, mask: Value,
     block: Value,
 ) -> None:  # fmt: skip
     """The output is kept rows, lengths and draft counts, each [batch], then positions and ids, each [batch, block]."""
-    slots, keep, anchors, stored, out = _longs(slots_at, keep_at, anchors_at, stored_at, out_at)
+    slots, keep, anchors, stored, out = L.longs(slots_at, keep_at, anchors_at, stored_at, out_at)
     for request in loop(0, batch):
         slot, kept, length, count = slots[request], *(Variable(x) for x in (L.constant(0), L.constant(0), drafts))
         live = (slot >= 0) & (slot < scratch)
         with when(live):
             before = L.minimum(
-                _longs(L.where(starts_at > 0, starts_at + 8 * request, stored_at + 8 * slot))[0][0], limit
+                L.longs(L.where(starts_at > 0, starts_at + 8 * request, stored_at + 8 * slot))[0][0], limit
             )
             kept.value = L.minimum(keep[request], limit - before)
             length.value = before + kept.value
             (stored + slot).store(length.value)
         with when(budget_at > 0):
-            count.value = L.minimum(_longs(budget_at)[0][request], drafts)
+            count.value = L.minimum(L.longs(budget_at)[0][request], drafts)
         for index, result in enumerate((kept, length, count)):
             (out + index * batch + request).store(result.value)
         for column in loop(0, block):
@@ -46,7 +42,7 @@ def _place_rows(
     scratch: Value,
 ) -> None:  # fmt: skip
     """The output is each feature row's position, then its pool row. Nothing outside the pool is ever named."""
-    row_starts, kept, lengths, owners, out = _longs(row_starts_at, kept_at, lengths_at, owners_at, out_at)
+    row_starts, kept, lengths, owners, out = L.longs(row_starts_at, kept_at, lengths_at, owners_at, out_at)
     for row in loop(0, rows):
         (out + row).store(L.constant(0))
         (out + rows + row).store(scratch * page_size)
@@ -67,7 +63,7 @@ def _top(
     """Keeps a sorted list, which few vectors of logits can enter. Of equal logits the first wins; a NaN never does."""
     for row in loop(*share(part, parts, rows)):
         logits = Pointer.at(logits_at, dtype) + row * stride
-        ids, scores = _longs(ids_at)[0] + row * count, Pointer.at(scores_at, torch.float32) + row * count
+        ids, scores = L.longs(ids_at)[0] + row * count, Pointer.at(scores_at, torch.float32) + row * count
         for rank in loop(0, count):
             (ids + rank).store(rank)
             (scores + rank).store(L.constant(-float("inf")))
