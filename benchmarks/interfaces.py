@@ -4,7 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]))
 """
 
 
-def _report(calls: dict[str, Callable[[], object]], repeats: int) -> None:
+def _report(calls: Mapping[str, Callable[[], object]], repeats: int) -> None:
     """The calls take turns."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):

@@ -119,7 +119,7 @@ class Objective(nn.Module):
         if teacher is not None:
             overlap = torch.minimum(teacher, picked[..., 1:].exp()).sum(2)
             kl = (torch.xlogy(teacher, teacher) - teacher * picked[..., 1:]).sum(2)
-            mixes = {"kl": kl, "tv": 1 - overlap, "ce+tv": 0.1 * loss + 1.8 * (1 - overlap)}
+            mixes = {"kl": kl, "tv": 1 - overlap, "ce+kl": (loss + kl) / 2, "ce+tv": 0.1 * loss + 1.8 * (1 - overlap)}
             loss, passes = mixes[self._options.loss], overlap.detach()
         if "trust" in parts:
             loss = loss + F.binary_cross_entropy_with_logits(parts["trust"].to(loss.dtype), passes, reduction="none")

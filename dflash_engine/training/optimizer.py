@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dflash_engine.training.options import Training
 
-_WARM_UP = 0.04
+_WARM_UP, _TABLE_PACE, _TABLE_EPS = 0.04, 5, 1e-5
 
 
 def _orthogonal(x: Tensor) -> Tensor:
@@ -31,14 +31,21 @@ class Optimizer:
             name: torch.zeros_like(self._weights[name]) for name in matrices if options.optimizer == "muon"
         }
         self._others = {name: x for name, x in self._weights.items() if name not in self._momenta}
-        self._adam = torch.optim.AdamW(self._others.values(), betas=(0.9, 0.95), weight_decay=0, fused=True)
+        tables = [name for name in self._others if "markov_w" in name or "codebook" in name]
+        groups = [
+            {"params": [x for name, x in self._others.items() if name not in tables], "pace": 1},
+            # A token's row is seldom touched, so it takes long steps, but not on the faint push of every softmax.
+            {"params": [self._others[name] for name in tables], "pace": _TABLE_PACE, "eps": _TABLE_EPS},
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
     @torch.no_grad()
     def step(self, progress: float) -> None:
         """`progress` runs from 0 to 1, for a warm-up and then a cosine."""
         rate = self._peak * min((progress + 0.002) / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
         nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
-        self._adam.param_groups[0]["lr"] = rate
+        for group in self._adam.param_groups:
+            group["lr"] = rate * group["pace"]
         self._adam.step()
         for name, momentum in self._momenta.items():
             weight = self._weights[name]

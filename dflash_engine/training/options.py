@@ -36,7 +36,9 @@ class Training:
     scheme: str = _option("anchors", str, "where blocks start", ("anchors", "grid"))
     documents: int = _option(16, int, "in a step, over all processes")
     anchors: int = _option(None, int, "the most blocks of one document in a step: 128, or 16 on a CPU")
-    loss: str = _option("ce", str, "kl and tv distil the target's likeliest tokens", ("ce", "kl", "tv", "ce+tv"))
+    loss: str = _option(
+        "ce", str, "kl and tv distil the target's likeliest tokens", ("ce", "kl", "tv", "ce+kl", "ce+tv")
+    )
     weighting: str = _option("decay", str, "of a block's slots", ("decay", "dpace"))
     softmax: int = _option(None, int, "tokens in the loss's softmax; 0 is all, the default on a GPU")
     optimizer: str = _option("muon", str, "for the layers' matrices", ("muon", "adamw"))
