@@ -112,6 +112,9 @@ def python_peers(llm: LLM, source: Source, options: argparse.Namespace, params: 
     if find_spec("dflash") is None:
         print("dflash is left out: install it with pip install --no-deps dflash==0.1.0", file=sys.stderr)
         return peers
+    if config.family not in ("dflash", "dflash2"):
+        print("dflash is left out: it lacks this family", file=sys.stderr)
+        return peers
     package = _dflash_package()
     if llm.device.type != "cuda":
         package._cuda_time = perf_counter
