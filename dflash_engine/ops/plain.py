@@ -308,16 +308,17 @@ class Ops:
         """
         (ids, scores), steps = candidates, []
         token = anchors.clamp(0, len(head.previous) - 1)
+        following = widened(head.following) if ids is None else head.following
         state = scores.new_zeros((len(scores), head.previous.shape[1]))
         for slot in range(scores.shape[1]):
             code = head.previous[token].float()
             query, state = markov_query(head, code, state, None if drive is None else drive[:, slot])
             if ids is None:
-                bias = F.linear(query.to(head.following.dtype), head.following)
+                bias = F.linear(query.to(following.dtype), following)
                 rows = torch.arange(len(head.following), device=token.device)
             else:
                 rows = ids[:, slot : slot + 1]
-                bias = (head.following[rows[:, 0]].float() * query[:, None]).sum(2)
+                bias = (following[rows[:, 0]].float() * query[:, None]).sum(2)
             row = scores[:, slot] + bias
             noise = sampling and sampling._replace(positions=sampling.positions[:, slot : slot + 1])
             token = pick_tokens(row[:, None], rows if head.d2t is None else rows + head.d2t[rows], noise)[:, 0]
