@@ -11,7 +11,7 @@ _PRIOR = (
     (2.0, 0.2, 0.55, 0.0, 1.55, 1.6, 0.6, -1.45, 1.25, 0.75, -0.1, 1.55, -1.25, 0.0, -1.6),
     (1.7, 0.2, 0.45, 0.55, 1.75, 1.45, 1.0, -1.5, 1.05, 0.95, -0.2, 2.0, -1.1, 2.3, -1.6),
 )
-"""The weights of `SIGNS` to start from, for greedy and for sampled requests, as fitted to the bundled drafter."""
+"""The weights of `SIGNS` to start from, for greedy and for sampled requests, as fitted to a small DFlash drafter."""
 _RATE = 0.01
 _FULL_RATE_BATCH = 8
 """A larger batch moves the weights no further than this one does."""

@@ -6,7 +6,7 @@ import pytest
 from dflash_engine import SamplingParams
 from dflash_engine.checkpoints.known import BUNDLED_DRAFTER, DEFAULT_TARGET
 from dflash_engine.cli.main import main
-from tests.support import DEVICE
+from tests.support import DEVICE, STARTER
 from tests.support.drafters import DFLASH, Host, drafter_for, features
 from tests.support.targets import prompts, raw_config, tiny_llm
 
@@ -41,7 +41,8 @@ def test_a_bare_config(tmp_path, capsys):
 )
 @pytest.mark.pitfall("block-layout", "rope")
 def test_a_misreading_is_named_and_a_right_one_is_not(capsys, fault, fix):
-    status = main(["inspect", str(BUNDLED_DRAFTER), "--target", DEFAULT_TARGET, "--json", *fault])
+    drafter = STARTER if fault else BUNDLED_DRAFTER
+    status = main(["inspect", str(drafter), "--target", DEFAULT_TARGET, "--json", *fault])
     report = json.loads(capsys.readouterr().out)
     assert (status, [each["fix"] for each in report["better"][:1]]) == ((3, [fix]) if fix else (0, []))
     assert fix or report["tau"] > 1.4

@@ -10,6 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 import openai
 
 from tests.in_vllm.settings import ENGINE
+from tests.support import STARTER
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,7 +18,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_plain_output_and_the_acceptance_of_vllms_dflash():
     options = "--host vllm --speculation published --num-prompts 2 --concurrency 2 --max-tokens 24 --json"
     command = [sys.executable, "-m", "benchmarks.acceptance", *options.split(), "--vllm", json.dumps(ENGINE)]
-    results = json.loads(subprocess.check_output(command))["results"]
+    results = json.loads(subprocess.check_output([*command, "--drafter", STARTER]))["results"]
     assert results["dflash-engine"]["same_answers"] == "2 of 2"
     assert results["dflash-engine"]["tau"] >= results["vLLM, dflash"]["tau"] > 1.3
 

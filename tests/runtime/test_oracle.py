@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dflash_engine import LLM, SamplingParams, load_drafter
-from dflash_engine.checkpoints.known import BUNDLED_DRAFTER, DEFAULT_TARGET
+from dflash_engine.checkpoints.known import DEFAULT_TARGET
 from dflash_engine.cli.main import main
 from dflash_engine.ops.plain import PLAIN
-from tests.support import error
+from tests.support import STARTER, error
 from tests.support.drafters import CAPACITY, DFLASH, Host, features, target_for
 from tests.support.targets import prompts, save_byte_tokenizer, save_drafter, save_target, tiny_llm
 
@@ -114,12 +114,12 @@ def test_rounds_on_a_vocabulary_so_small_that_random_drafts_pass(tmp_path, famil
 
 
 @pytest.mark.hub
-def test_smollm2_with_the_bundled_drafter():
-    llm = LLM(DEFAULT_TARGET, dtype="float32", device="cpu", speculation="published")
+def test_smollm2_with_a_trained_drafter():
+    llm = LLM(DEFAULT_TARGET, STARTER, dtype="float32", device="cpu", speculation="published")
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
     questions = ["What is 12 times 4? Reason step by step.", "Write a Python function that reverses a string."]
     batch = llm.encode_chats([[{"role": "user", "content": question}] for question in questions])
-    assert_same_rounds(llm, oracle_of(BUNDLED_DRAFTER), model, batch, 32)
+    assert_same_rounds(llm, oracle_of(STARTER), model, batch, 32)
     for prompt, result in zip(batch, llm.generate(batch, SamplingParams(temperature=0, max_tokens=24)), strict=True):
         plain = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=24)[0, len(prompt) :]
         assert result.token_ids == plain.tolist()

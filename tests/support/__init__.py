@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
+STARTER = ROOT / "tests" / "fixtures" / "starter-drafter"
+"""A trained DFlash drafter for SmolLM2, which other engines load too."""
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
