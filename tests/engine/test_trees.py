@@ -14,7 +14,7 @@ from dflash_engine.ops.fused import FusedOps
 from dflash_engine.prompts import SAMPLE_PROMPTS
 from dflash_engine.speculation.budget import Budget
 from dflash_engine.speculation.tree import Tree
-from tests.support import DEVICE, error
+from tests.support import DEVICE, STARTER, error
 from tests.support.drafters import CAPACITY, CONFIGS, DFLASH, Host, drafter_for, features, script
 from tests.support.tape import Tapes
 from tests.support.targets import plain_greedy, prompts, save_drafter, save_target, tiny_llm
@@ -197,7 +197,7 @@ def test_trees_and_lookup_pass_more_of_smollm2s_tokens():
     text = "The quick brown fox jumps over the lazy dog, and then it runs into the forest to find its friends."
     chats, taus = [[{"role": "user", "content": f"Repeat this exactly: {text}"}]], []
     for speculation in ("published", Speculation(draft_tokens=15, lookup=False), Speculation(draft_tokens=15)):
-        [result] = LLM(DEFAULT_TARGET, speculation=speculation).chat(
+        [result] = LLM(DEFAULT_TARGET, STARTER, speculation=speculation).chat(
             chats, SamplingParams(temperature=0, max_tokens=24)
         )
         taus.append(acceptance_length([result]))
