@@ -15,7 +15,8 @@ from dflash_engine.training.batches import Batch
 from dflash_engine.training.options import Training
 
 _LOGITS = {"cpu": 2**21, "cuda": 2**27}
-"""At a time."""
+"""At a time, but of no fewer rows than make a product worth reading the head for."""
+_LEAST_ROWS = 256
 
 
 class Vocabulary(NamedTuple):
@@ -82,7 +83,7 @@ class Objective(nn.Module):
             columns = [torch.searchsorted(vocabulary.ids, x.contiguous()) for x in columns]
         given = [batch.labelled, *columns, *(batch.teacher[1:] if batch.teacher else ())]
         shared = {name: x.detach().requires_grad_() for name, x in tables.items()}
-        size = max(_LOGITS[head.device.type] // (len(head) * batch.labelled.shape[1]), 1)
+        size = -(-max(_LOGITS[head.device.type] // len(head), _LEAST_ROWS) // batch.labelled.shape[1])
         slopes, total, weight = {name: torch.zeros_like(x) for name, x in rows.items()}, 0, 0
         for first in range(0, len(batch.anchors), size):
             here = slice(first, first + size)

@@ -114,6 +114,7 @@ def test_no_tile_with_a_seen_key_is_skipped(size):
 @pytest.mark.parametrize(("loss", "weighting"), [("ce", "decay"), ("kl", "dpace"), ("tv", "decay")])
 def test_chunks_give_the_gradient_of_the_whole(monkeypatch, loss, weighting):
     monkeypatch.setitem(objective._LOGITS, "cpu", 3000)
+    monkeypatch.setattr(objective, "_LEAST_ROWS", 1)
     trained, batch = objective_for(DFLASH, loss=loss, weighting=weighting), make_batch(documents(20, 9), DFLASH, CPU)
     with torch.enable_grad():
         stand_in, total, _ = trained(batch._replace(teacher=None) if loss == "ce" else batch)
