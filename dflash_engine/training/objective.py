@@ -63,7 +63,8 @@ class Objective(nn.Module):
     def parts(self, batch: Batch, ids: Tensor | slice) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """All that the heads read: tensors by block, given the true tokens before; and tables by token."""
         model, hidden, before = self.model, self.hidden_states(batch), batch.tokens[:, :-1]
-        rows, tables = {"hidden": hidden}, {}
+        # Contiguous, or the head would multiply each block on its own.
+        rows, tables = {"hidden": hidden.contiguous()}, {}
         if isinstance(model, DFlash2Model):
             selector = model.candidate_selector
             rows["query"] = F.embedding(before, selector.predecessor_codebook) * selector.hidden_projection(hidden)

@@ -4,7 +4,7 @@ import logging
 import random
 import signal
 import sys
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -69,7 +69,11 @@ def test_requests_join_leave_and_are_interrupted_in_a_pool_that_is_too_small(tar
     assert llm.engine.scheduler.preemptions > 10
 
 
-def test_ctrl_c_at_any_line_of_a_round_and_a_bad_request_harm_no_other_request(target, tmp_path):
+def test_ctrl_c_at_any_line_of_a_round_and_a_bad_request_harm_no_other_request(target, tmp_path, request):
+    # A background job starts with the signal ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     llm = tiny_llm(target, save_drafter(tmp_path, vocab_size=6), kv_cache_tokens=130, max_prefill_tokens=20)
     for line in range(20, 900, 13):
         other, lines = llm.stream(PROMPTS[4:5], PARAMS[0]), count()
