@@ -82,9 +82,9 @@ import resource, signal, sys
 from dflash_engine.cli.main import main
 sys.stderr, arguments = sys.stdout, sys.argv[1:]
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
 print(main(arguments))
-resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 print(main(arguments))
 """
 
@@ -108,7 +108,7 @@ def llm(target="target", drafter="drafter", **options):
     return LLM(f"{folder}/{target}", f"{folder}/{drafter}", **{"device": "cpu", "kv_cache_tokens": 512} | options)
 small, text = llm(), "word " * 10**7
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, -1))
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
 for case in json.loads(sys.argv[2]):
     try:
         print("accepted", eval(case))
