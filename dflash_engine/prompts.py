@@ -109,7 +109,7 @@ def read_prompts(path: str | Path, keep_answers: bool = False) -> list[Messages]
 
 
 def check_text(name: str, text: str, max_tokens: int) -> None:
-    """Refuses a text that is far too long without tokenising it, which takes 100 times its size in memory."""
+    """Refuses a text that is far too long without tokenising it, which takes many times its size in memory."""
     if len(text) > _CHARACTERS_A_TOKEN * max_tokens:
         raise UsageError(f"{name} has {len(text)} characters, and the limit is {max_tokens} tokens with the answer")
     _check_unicode(name, text)

@@ -142,7 +142,7 @@ def _drop_output() -> None:
 
 def run_command(program: str, command: Callable[[argparse.Namespace], int | None], options: argparse.Namespace) -> int:
     """The exit status. An error of use is one line."""
-    # The libraries make a million objects as they load, and collecting among them takes a second.
+    # The libraries make many objects as they load, and collecting among them slows the start.
     gc.set_threshold(200_000)
     logging.basicConfig(format=f"{program}: %(message)s")
     logging.getLogger("dflash_engine").setLevel(logging.INFO if options.verbose else logging.WARNING)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dflash_engine.checks import check_choice, check_int, check_number
+from dflash_engine.config import MAX_LAYERS
 from dflash_engine.errors import UsageError
 
-_MOST = {"layers": 256, "taps": 256, "answers": 64, "documents": 2**16}
+_MOST = {"layers": MAX_LAYERS, "taps": MAX_LAYERS, "answers": 64, "documents": 2**16}
 
 
 def _option(default: Any, kind: type, meaning: str, choices: tuple[str, ...] | None = None) -> Any:
