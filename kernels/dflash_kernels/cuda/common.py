@@ -17,15 +17,17 @@ INTERPRETED = constexpr(bool(knobs.runtime.interpret))
 class Chip(NamedTuple):
     capability: int
     multiprocessors: int
+    shared_bytes: int
+    """The most that one program can have."""
 
 
 @cache
 def chip(device: torch.device) -> Chip:
     """Without a GPU, shapes are chosen as for an H100."""
     if device.type != "cuda":
-        return Chip(90, 132)
+        return Chip(90, 132, 227 * 1024)
     found = torch.cuda.get_device_properties(device)
-    return Chip(10 * found.major + found.minor, found.multi_processor_count)
+    return Chip(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
