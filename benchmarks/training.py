@@ -85,7 +85,7 @@ def _train(options: argparse.Namespace, name: str, seconds: float, rate: float) 
     while sum(times) < seconds:
         started = perf_counter()
         if isinstance(trainer, Trainer):
-            trainer.backward(len(times))
+            trainer.backward(len(times), sum(times) / seconds)
         else:
             trainer.loss(dice.sample(whole[_HELD_OUT:], options.documents)).backward()
         optimizer.step(sum(times) / seconds)

@@ -18,8 +18,7 @@ type Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """(q, k and v [blocks, block, heads, size], the context's keys and values [rows, heads, size]) to q's shape."""
 
 _TILE = 128
-_BLOCKS = 16
-"""That share a call on the plain path, in which each pays for all their keys."""
+"""Also the rows that share a call on the plain path, in which each pays for all their keys."""
 
 
 def _rule(mask: Mask, batch: Batch, size: int) -> Callable[[Tensor, Tensor], Tensor]:
@@ -50,11 +49,11 @@ def _joined(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> tu
 
 
 def plain_attention(mask: Mask, batch: Batch, size: int) -> Attend:
-    sees, calls, row, block = _rule(mask, batch, size), [], 0, 0
+    sees, calls, row, block, most = _rule(mask, batch, size), [], 0, 0, max(_TILE // size, 1)
     indices = torch.arange(len(batch.positions) + len(batch.anchors) * size, device=batch.anchors.device)
     for document, (rows, blocks) in enumerate(batch.spans):
-        for first in range(block, block + blocks, _BLOCKS):
-            queries = indices[first * size : min(first + _BLOCKS, block + blocks) * size]
+        for first in range(block, block + blocks, most):
+            queries = indices[first * size : min(first + most, block + blocks) * size]
             keys = torch.cat([indices[row : row + rows], len(batch.positions) + queries])
             calls.append((document, len(queries) // size, sees(queries[:, None], keys)))
         row, block = row + rows, block + blocks

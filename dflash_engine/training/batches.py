@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dflash_engine.config import DrafterConfig
 from dflash_engine.training.documents import Document
+
+_FAINT = 0.01
 
 
 class Batch(NamedTuple):
@@ -27,6 +28,11 @@ class Batch(NamedTuple):
     teacher: tuple[Tensor, Tensor] | None
     """Ids and probabilities [blocks, drafts, count]."""
 
+    def likely_tokens(self) -> Tensor:
+        """Those that a sampled softmax must hold. The teacher's faint ones would double its size."""
+        taught = [self.teacher[0][self.teacher[1] > _FAINT]] if self.teacher else []
+        return torch.cat([self.tokens.flatten(), *taught])
+
 
 def choose_anchors(document: Document, most: int, grid: int | None, generator: torch.Generator) -> Tensor:
     """Up to `most` places in answers that have a label. A `grid` starts somewhere else at each visit."""
@@ -36,9 +42,9 @@ def choose_anchors(document: Document, most: int, grid: int | None, generator: t
     return places[torch.randperm(len(places), generator=generator)[:most]].sort().values
 
 
-def make_batch(chosen: Sequence[tuple[Document, Tensor]], config: DrafterConfig, device: torch.device) -> Batch:
+def make_batch(chosen: Sequence[tuple[Document, Tensor]], drafts: int, device: torch.device) -> Batch:
     """From documents, each with at least one anchor."""
-    parts, offsets = [], torch.arange(config.draft_tokens + 1)
+    parts, offsets = [], torch.arange(drafts + 1)
     for document, anchors in chosen:
         assert document.features is not None
         places, rows = anchors[:, None] + offsets, int(anchors[-1])

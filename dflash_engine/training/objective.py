@@ -39,6 +39,18 @@ def sample_vocabulary(frequent: Tensor, wanted: Tensor, size: int, generator: to
     return Vocabulary(ids.to(wanted.device), counts[ids].log().to(wanted.device))
 
 
+def _targets(batch: Batch, vocabulary: Vocabulary | None) -> list[Tensor]:
+    """The labels and the teacher, by the softmax's columns. A teacher's token that has no column is left out."""
+    if vocabulary is None:
+        return [batch.tokens[:, 1:], *(batch.teacher or ())]
+    labels = torch.searchsorted(vocabulary.ids, batch.tokens[:, 1:].contiguous())
+    if batch.teacher is None:
+        return [labels]
+    ids, probs = batch.teacher
+    columns = torch.searchsorted(vocabulary.ids, ids).clamp(max=len(vocabulary.ids) - 1)
+    return [labels, columns, probs * (vocabulary.ids[columns] == ids)]
+
+
 class Objective(nn.Module):
     def __init__(self, model: DraftModel, embed: Tensor, head: Tensor, scales: Tensor, options: Training) -> None:
         """`scales` multiply the features, whose channels differ widely in size. Export folds them into the network."""
@@ -50,8 +62,9 @@ class Objective(nn.Module):
         model, config = self.model, self.model.config
         keys, values = model.context_kv(model.project(batch.features * self._scales), batch.positions)
         planner = flexible_attention if keys.is_cuda else plain_attention
-        plans = {mask: planner(mask, batch, config.block_size) for mask in set(config.masks)}
-        slots, keys, values = torch.arange(config.block_size, device=keys.device), keys.unbind(1), values.unbind(1)
+        size = model.first_draft_slot + batch.labelled.shape[1]
+        plans = {mask: planner(mask, batch, size) for mask in set(config.masks)}
+        slots, keys, values = torch.arange(size, device=keys.device), keys.unbind(1), values.unbind(1)
         ids = torch.where(slots == 0, batch.tokens[:, :1], config.mask_token_id)
         embeddings = F.embedding(ids, self._embed).to(self._scales.dtype) * (config.input_embedding_scale or 1)
 
@@ -79,10 +92,7 @@ class Objective(nn.Module):
         ids = slice(None) if vocabulary is None else vocabulary.ids
         (rows, tables), head = self.parts(batch, ids), self._head[ids]
         head = head if head.is_cuda else head.to(self._scales.dtype)
-        columns = [batch.tokens[:, 1:], *(batch.teacher[:1] if batch.teacher else ())]
-        if vocabulary is not None:
-            columns = [torch.searchsorted(vocabulary.ids, x.contiguous()) for x in columns]
-        given = [batch.labelled, *columns, *(batch.teacher[1:] if batch.teacher else ())]
+        given = [batch.labelled, *_targets(batch, vocabulary)]
         shared = {name: x.detach().requires_grad_() for name, x in tables.items()}
         size = -(-max(_LOGITS[head.device.type] // len(head), _LEAST_ROWS) // batch.labelled.shape[1])
         slopes, total, weight = {name: torch.zeros_like(x) for name, x in rows.items()}, 0, 0

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dflash_engine.training.options import Training
 
-_WARM_UP, _TABLE_PACE, _TABLE_EPS = 0.04, 5, 1e-5
+_WARM_UP, _DECAY, _TABLE_PACE, _TABLE_EPS = 0.04, 0.1, 5, 1e-5
 
 
 def _orthogonal(x: Tensor) -> Tensor:
@@ -35,7 +35,13 @@ class Optimizer:
         groups = [
             {"params": [x for name, x in self._others.items() if name not in tables], "pace": 1},
             # A token's row is seldom touched, so it takes long steps, but not on the faint push of every softmax.
-            {"params": [self._others[name] for name in tables], "pace": _TABLE_PACE, "eps": _TABLE_EPS},
+            # Decay removes the first noise from the rows that no text touches.
+            {
+                "params": [self._others[name] for name in tables],
+                "pace": _TABLE_PACE,
+                "eps": _TABLE_EPS,
+                "weight_decay": _DECAY,
+            },
         ]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
@@ -51,7 +57,7 @@ class Optimizer:
             weight = self._weights[name]
             assert weight.grad is not None
             update = _orthogonal(weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95))
-            weight.mul_(1 - 0.1 * rate).add_(update, alpha=-rate * 0.2 * max(weight.shape) ** 0.5)
+            weight.mul_(1 - _DECAY * rate).add_(update, alpha=-rate * 0.2 * max(weight.shape) ** 0.5)
         for weight in self._weights.values():
             weight.grad = None
 

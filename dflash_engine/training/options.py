@@ -37,6 +37,9 @@ class Training:
     scheme: str = _option("anchors", str, "where blocks start", ("anchors", "grid"))
     documents: int = _option(16, int, "in a step, over all processes")
     anchors: int = _option(None, int, "the most blocks of one document in a step: 128, or 16 on a CPU")
+    short_blocks: float = _option(
+        0.0, float, "the share of the run in which most steps have half blocks, twice as many"
+    )
     loss: str = _option(
         "ce", str, "kl and tv distil the target's likeliest tokens", ("ce", "kl", "tv", "ce+kl", "ce+tv")
     )
@@ -56,7 +59,8 @@ class Training:
             elif each.metadata["type"] is int:
                 check_int(name, value, int(each.name not in ("softmax", "seed")), _MOST.get(each.name, 2**31 - 1))
             elif each.metadata["type"] is float:
-                check_number(name, value, 0, above=each.name != "temperature")
+                check_number(name, value, 0, above=each.name not in ("temperature", "short_blocks"))
+        check_number("short-blocks", self.short_blocks, 0, 1)
         if self.minutes and self.steps:
             raise UsageError("give minutes or steps, not both")
         if self.init and any((self.layers, self.mlp, self.block_size, self.taps)):

@@ -109,7 +109,8 @@ class Run:
         path, main = self._work / "run.safetensors", self._accelerator.is_main_process
         stored = store.load(path)[1] if path.exists() else {}
         # An option that the record lacks was at its default.
-        differing = [name for name, value in self._facts.items() if (asdict(Training()) | stored).get(name) != value]
+        recorded = asdict(Training()) | stored
+        differing = [name for name, value in self._facts.items() if recorded.get(name) != value]
         resumes, taken = not differing, [name for name in FILES if (self._out / name).exists()]
         if differing and stored and not overwrite:
             raise UsageError(
@@ -196,7 +197,7 @@ class Run:
         began, first, last_save, reserve, shown = monotonic(), progress, -math.inf, 2.0, {}
         with self._progress(desc="training", total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
             while progress < 1:
-                loss = trainer.backward(step).item()
+                loss = trainer.backward(step, progress).item()
                 if not math.isfinite(loss):
                     raise UsageError(f"the loss is {loss} at step {step}: start afresh with a lower learning rate")
                 trainer.optimizer.step(progress)

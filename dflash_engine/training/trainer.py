@@ -54,21 +54,33 @@ class Trainer:
         self.objective = accelerator.prepare(Objective(self.model, *tables, self._scales, options))
         self.optimizer = Optimizer(self.model, options)
 
-    def backward(self, step: int) -> Tensor:
+    def _blocks(self, step: int, progress: float) -> tuple[int, int]:
+        """The drafts of a block, and the most blocks of a document.
+
+        A late slot counts only if all before it pass, so rows teach more as early slots. Every fourth step is whole.
+        """
+        options, config = self._options, self.model.config
+        drafts = config.block_size // 2 - self.model.first_draft_slot
+        if progress < options.short_blocks and step % 4 and drafts > 0:
+            return drafts, 2 * options.anchors
+        return config.draft_tokens, options.anchors
+
+    def backward(self, step: int, progress: float) -> Tensor:
         """Leaves the gradient of the step's mean loss, which does not depend on how many processes share it."""
         options, accelerator, count = self._options, self._accelerator, len(self._documents)
-        grid, chosen = self.model.config.block_size if options.scheme == "grid" else None, []
+        (drafts, most), chosen = self._blocks(step, progress), []
+        grid = self.model.first_draft_slot + drafts if options.scheme == "grid" else None
         for place in range(step * options.documents, (step + 1) * options.documents):
             if place % accelerator.num_processes == accelerator.process_index:
                 document = self._documents[_order(options.seed, place // count, count)[place % count]]
-                anchors = choose_anchors(document, options.anchors, grid, _generator(options.seed, place))
-                chosen.append((document, anchors))
+                chosen.append((document, choose_anchors(document, most, grid, _generator(options.seed, place))))
         documents, anchors = zip(*chosen, strict=True)
         chosen = list(zip(self._annotate(documents), anchors, strict=True))
-        batch, vocabulary = make_batch(chosen, self.model.config, self._target.device), None
+        batch, vocabulary = make_batch(chosen, drafts, self._target.device), None
         if 0 < options.softmax < len(self._ranked):
-            wanted = torch.cat([x.flatten() for x in (batch.tokens, *(batch.teacher or ())[:1])])
-            vocabulary = sample_vocabulary(self._ranked, wanted, options.softmax, _generator(options.seed, -3, step))
+            vocabulary = sample_vocabulary(
+                self._ranked, batch.likely_tokens(), options.softmax, _generator(options.seed, -3, step)
+            )
         with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, batch.tokens.is_cuda):
             stand_in, *sums = self.objective(batch, vocabulary)
             loss, weight = accelerator.reduce(torch.stack(sums), "mean")

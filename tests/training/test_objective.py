@@ -53,7 +53,7 @@ def test_every_anchor_has_the_exported_drafters_scores_given_only_its_prefix(tmp
                 host.step([(0, document.features[:anchor], anchor, document.tokens[anchor])], temperature=0.0).tokens
             )
     # The heads are led along the serving path's own picks.
-    batch = make_batch(chosen, config, CPU)
+    batch = make_batch(chosen, config.draft_tokens, CPU)
     rows, tables = trained.parts(
         batch._replace(tokens=torch.cat([batch.tokens[:, :1], torch.cat(drafts)], 1)), slice(None)
     )
@@ -67,19 +67,23 @@ def test_every_anchor_has_the_exported_drafters_scores_given_only_its_prefix(tmp
 
 def test_nothing_leaks_from_the_future_or_another_document():
     trained, chosen = objective_for(DFLASH2), documents(20, 20)
-    before = trained.hidden_states(make_batch(chosen, DFLASH2, CPU))
+    before = trained.hidden_states(make_batch(chosen, DFLASH2.draft_tokens, CPU))
     block, (document, anchors) = 5, chosen[1]
     for x in (chosen[0][0].features, document.features[anchors[block] :]):
         x.normal_()
     document.tokens[anchors[block] + 1 :] = chosen[0][0].tokens[:] = 1
-    moved = (trained.hidden_states(make_batch(chosen, DFLASH2, CPU)) - before).abs().amax((1, 2))[len(chosen[0][1]) :]
+    moved = (
+        (trained.hidden_states(make_batch(chosen, DFLASH2.draft_tokens, CPU)) - before)
+        .abs()
+        .amax((1, 2))[len(chosen[0][1]) :]
+    )
     assert moved[: block + 1].max() == 0 < moved[block + 1 :].min()
 
 
 def test_labels_stay_inside_their_answer():
     [(document, anchors)] = chosen = documents(16)
     assert anchors.tolist() == [*range(3, 11), 13, 14]
-    assert make_batch(chosen, DFLASH, CPU).labelled.sum(1).tolist() == [3] * 6 + [2, 1, 2, 1]
+    assert make_batch(chosen, DFLASH.draft_tokens, CPU).labelled.sum(1).tolist() == [3] * 6 + [2, 1, 2, 1]
     grids = [choose_anchors(document, 99, 4, torch.Generator().manual_seed(seed)) for seed in range(30)]
     assert all(len((grid % 4).unique()) == 1 for grid in grids)
     assert torch.cat(grids).unique().tolist() == anchors.tolist()
@@ -89,7 +93,7 @@ def test_labels_stay_inside_their_answer():
 @pytest.mark.parametrize("mask", DFLASH.masks)
 def test_flex_attention_is_the_plain_paths(mask):
     for lengths in ((40, 9), (150, 9, 300, 60)):
-        batch = make_batch(documents(*lengths), DFLASH, DEVICE)
+        batch = make_batch(documents(*lengths), DFLASH.draft_tokens, DEVICE)
         blocks = [torch.randn(len(batch.anchors), 4, heads, 32) for heads in (4, 2, 2)]
         five = [
             x.to(DEVICE).requires_grad_(DEVICE != CPU) for x in (*blocks, *torch.randn(2, len(batch.positions), 2, 32))
@@ -104,7 +108,7 @@ def test_flex_attention_is_the_plain_paths(mask):
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_no_tile_with_a_seen_key_is_skipped(size):
-    tiles = block_mask(DFLASH.masks[-1], make_batch(documents(150, 9, 300, 60, 400), DFLASH, CPU), size)
+    tiles = block_mask(DFLASH.masks[-1], make_batch(documents(150, 9, 300, 60, 400), DFLASH.draft_tokens, CPU), size)
     queries, keys = map(torch.arange, tiles.seq_lengths)
     visited = tiles.to_dense()[0, 0].bool()
     assert visited[queries // 128][:, keys // 128][tiles.mask_mod(0, 0, queries[:, None], keys)].all()
@@ -115,7 +119,10 @@ def test_no_tile_with_a_seen_key_is_skipped(size):
 def test_chunks_give_the_gradient_of_the_whole(monkeypatch, loss, weighting):
     monkeypatch.setitem(objective._LOGITS, "cpu", 3000)
     monkeypatch.setattr(objective, "_LEAST_ROWS", 1)
-    trained, batch = objective_for(DFLASH, loss=loss, weighting=weighting), make_batch(documents(20, 9), DFLASH, CPU)
+    trained, batch = (
+        objective_for(DFLASH, loss=loss, weighting=weighting),
+        make_batch(documents(20, 9), DFLASH.draft_tokens, CPU),
+    )
     with torch.enable_grad():
         stand_in, total, _ = trained(batch._replace(teacher=None) if loss == "ce" else batch)
         q, (ids, probs) = (trained.hidden_states(batch) @ TARGET.head_weight.T).softmax(2), batch.teacher
@@ -140,6 +147,28 @@ def test_a_sampled_softmax_stands_for_the_whole_vocabulary():
     assert log_counts.exp().sum() == pytest.approx(1001, abs=100)
 
 
+def test_a_teachers_token_outside_the_sampled_softmax_teaches_nothing():
+    trained, batch = objective_for(DFLASH, loss="kl"), make_batch(documents(6), 3, CPU)
+    ids, probs = batch.teacher
+    probs[..., -2:] = 0.009
+    vocabulary = sample_vocabulary(torch.arange(224), batch.likely_tokens(), 8, torch.Generator())
+    held = torch.isin(ids, vocabulary.ids)
+    assert held[probs > 0.01].all() and not held.all()
+    with torch.enable_grad():
+        total = trained(batch, vocabulary)[1]
+    logits = (trained.hidden_states(batch) @ TARGET.head_weight.T)[..., vocabulary.ids] + vocabulary.log_counts
+    p = torch.zeros(*ids.shape[:2], 224).scatter(2, ids, probs)[..., vocabulary.ids]
+    each = F.kl_div(logits.log_softmax(2), p, reduction="none").sum(2)
+    assert error(total, (each * batch.labelled * (-torch.arange(3) / 2.5).exp()).sum()) < 1e-5
+
+
+@pytest.mark.parametrize("config", KINDS.values(), ids=KINDS)
+def test_a_short_block_is_the_start_of_a_whole_causal_one(config):
+    trained, chosen = objective_for(replace(config, causal=(True, True))), documents(150, 9)
+    short, whole = (trained.parts(make_batch(chosen, drafts, CPU), slice(None))[0] for drafts in (1, 3))
+    assert all(error(x, whole[name][:, :1]) < 1e-5 for name, x in short.items())
+
+
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "vanilla"])
 def test_an_export_runs_alike_in_its_authors_library(tmp_path, kind):
     import dflash.model
@@ -152,7 +181,7 @@ def test_an_export_runs_alike_in_its_authors_library(tmp_path, kind):
         tmp_path, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"] | report["unexpected_keys"]
-    batch = make_batch([(documents(12)[0][0], torch.tensor([9]))], config, CPU)
+    batch = make_batch([(documents(12)[0][0], torch.tensor([9]))], config.draft_tokens, CPU)
     block = TARGET.embed[torch.tensor([[batch.tokens[0, 0], 5, 5, 5]])]
     hidden = theirs.eval()(
         position_ids=torch.arange(13)[None], noise_embedding=block, target_hidden=batch.features[None]

@@ -13,6 +13,7 @@ from dflash_engine.cli.main import main
 from dflash_engine.engine.results import acceptance_length
 from dflash_engine.training import documents, run, store
 from dflash_engine.training.answers import before_loop, write_answers
+from dflash_engine.training.objective import Objective
 from dflash_engine.training.optimizer import Optimizer
 from dflash_engine.training.options import Training
 from tests.support import DEVICE, error
@@ -46,7 +47,9 @@ def weights(out):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("options", ["", "--family dflash2 --scheme grid", "--family dspark --loss ce+tv --softmax 64"])
+@pytest.mark.parametrize(
+    "options", ["", "--family dflash2 --scheme grid", "--family dspark --loss ce+tv --softmax 64 --short-blocks 0.3"]
+)
 def test_an_overfitted_drafter_has_whole_blocks_accepted(folder, tmp_path, options):
     options += f" --steps 80 --block-size 4 --learning-rate 0.01 --device {DEVICE.type}"
     assert main(command(folder, tmp_path, options, "same.txt")) == 0
@@ -61,6 +64,16 @@ def test_the_reported_tau_is_the_engines(folder, tmp_path):
     results = tiny_llm(folder / "target", tmp_path).chat([[{"role": "user", "content": "Why?"}]], params)
     assert 1.1 < acceptance_length(results) < 3.9
     assert card(tmp_path)["held_out_tau"] == pytest.approx(acceptance_length(results), abs=1e-3)
+
+
+def test_short_blocks_come_first_and_twice_as_many(folder, tmp_path, monkeypatch):
+    shapes, forward = [], Objective.forward
+    monkeypatch.setattr(
+        Objective, "forward", lambda *given: (shapes.append(given[1].labelled.shape), forward(*given))[1]
+    )
+    assert main(command(folder, tmp_path, "--steps 8 --anchors 2 --short-blocks 0.75")) == 0
+    whole, short = (4, 7), (8, 3)
+    assert shapes == [whole, short, short, short, whole, short, whole, whole]
 
 
 def interrupt(monkeypatch, owner, name, after):
