@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_engine.errors import UsageError, first_line
+from dflash_engine.settings import MOST_LENGTH
 
 type Messages = list[dict[str, Any]]
 
@@ -116,7 +117,7 @@ def check_text(name: str, text: str, max_tokens: int) -> None:
 
 
 def encode_chats(
-    tokenizer: Any, conversations: Sequence[Any], keywords: Mapping[str, Any] | None, max_tokens: int = 2**24
+    tokenizer: Any, conversations: Sequence[Any], keywords: Mapping[str, Any] | None, max_tokens: int = MOST_LENGTH
 ) -> list[list[int]]:
     if tokenizer is None or not tokenizer.chat_template:
         raise UsageError("this target has no chat template: use generate")

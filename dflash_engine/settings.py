@@ -12,6 +12,7 @@ type Precision = Literal["int8", "fp8", "int4"]
 BACKENDS = ("AUTO", "TORCH", "TRITON", "VANILLA", "TRTLLM", "FA4")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 QUANTIZE = ("auto", None, "int8", "fp8", "int4")
+MOST_REQUESTS, MOST_LENGTH, MOST_POOL_TOKENS = 4096, 2**24, 2**28
 
 
 @dataclass(frozen=True, kw_only=True)

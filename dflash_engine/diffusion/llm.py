@@ -19,7 +19,7 @@ from dflash_engine.engine.frontend import Conversation, Frontend, Params, Prompt
 from dflash_engine.engine.results import Result
 from dflash_engine.engine.scheduler import Scheduler
 from dflash_engine.errors import CheckpointError, UsageError, first_line
-from dflash_engine.runtime.contract import MOST_REQUESTS
+from dflash_engine.settings import MOST_REQUESTS
 from dflash_engine.target.fused import can_fuse
 from dflash_engine.target.load import check_sizes, eos_tokens, length_limit, load_tokenizer, load_weights
 from dflash_engine.target.runner import TargetRunner

@@ -7,8 +7,9 @@ import torch
 from dflash_engine.engine.proposer import Proposer
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.engine.scheduler import Scheduler
-from dflash_engine.runtime.contract import MOST_LENGTH, MOST_POOL_TOKENS, Capacity
+from dflash_engine.runtime.contract import Capacity
 from dflash_engine.runtime.load import DrafterWeights
+from dflash_engine.settings import MOST_LENGTH, MOST_POOL_TOKENS
 from dflash_engine.target.runner import TargetRunner
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,7 @@ from dflash_engine.engine.results import Result
 from dflash_engine.engine.rounds import Engine
 from dflash_engine.errors import UsageError
 from dflash_engine.prompts import check_text, encode_chats
-from dflash_engine.runtime.contract import MOST_POOL_TOKENS, MOST_REQUESTS
-from dflash_engine.settings import SamplingParams
+from dflash_engine.settings import MOST_POOL_TOKENS, MOST_REQUESTS, SamplingParams
 
 type Prompts = str | Sequence[str | Sequence[int]]
 type Conversation = Sequence[Mapping[str, Any]]

@@ -11,8 +11,7 @@ from torch.nn import functional as F
 
 from dflash_engine.checks import check_int
 from dflash_engine.ranks import Ranks
-
-MOST_REQUESTS, MOST_LENGTH, MOST_POOL_TOKENS = 4096, 2**24, 2**28
+from dflash_engine.settings import MOST_LENGTH, MOST_POOL_TOKENS, MOST_REQUESTS
 
 
 @dataclass(frozen=True, kw_only=True)
