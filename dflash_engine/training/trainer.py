@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
+from itertools import batched
 
 import torch
 from accelerate import Accelerator
@@ -20,6 +22,9 @@ from dflash_engine.training.network import feature_scales, rank_tokens
 from dflash_engine.training.objective import Objective, sample_vocabulary
 from dflash_engine.training.optimizer import Optimizer
 from dflash_engine.training.options import Training
+
+_PASS_ROWS = {"cpu": 2**10, "cuda": 2**15}
+"""Of blocks, unless one document has more. A larger step takes several passes, so its memory does not grow."""
 
 
 def _generator(*keys: int) -> torch.Generator:
@@ -69,24 +74,33 @@ class Trainer:
         """Leaves the gradient of the step's mean loss, which does not depend on how many processes share it."""
         options, accelerator, count = self._options, self._accelerator, len(self._documents)
         (drafts, most), chosen = self._blocks(step, progress), []
-        grid = self.model.first_draft_slot + drafts if options.scheme == "grid" else None
+        size = self.model.first_draft_slot + drafts
+        grid = size if options.scheme == "grid" else None
         for place in range(step * options.documents, (step + 1) * options.documents):
             if place % accelerator.num_processes == accelerator.process_index:
                 document = self._documents[_order(options.seed, place // count, count)[place % count]]
                 chosen.append((document, choose_anchors(document, most, grid, _generator(options.seed, place))))
+        passes, sums = list(batched(chosen, max(_PASS_ROWS[self._target.device.type] // (most * size), 1))), []
+        for some in passes:
+            with nullcontext() if some is passes[-1] else accelerator.no_sync(self.objective):
+                sums.append(self._accumulate(some, drafts, _generator(options.seed, -3, step)))
+        loss, weight = accelerator.reduce(torch.stack(sums).sum(0), "mean")
+        for x in self.model.parameters():
+            if x.grad is not None:
+                x.grad /= weight
+        return loss / weight
+
+    def _accumulate(self, chosen: Sequence[tuple[Document, Tensor]], drafts: int, generator: torch.Generator) -> Tensor:
+        """Adds the gradient of these blocks' summed loss. Returns that sum, and the sum of its weights."""
         documents, anchors = zip(*chosen, strict=True)
-        chosen = list(zip(self._annotate(documents), anchors, strict=True))
-        batch, vocabulary = make_batch(chosen, drafts, self._target.device), None
-        if 0 < options.softmax < len(self._ranked):
-            vocabulary = sample_vocabulary(
-                self._ranked, batch.likely_tokens(), options.softmax, _generator(options.seed, -3, step)
-            )
+        batch = make_batch(list(zip(self._annotate(documents), anchors, strict=True)), drafts, self._target.device)
+        size, vocabulary = self._options.softmax, None
+        if 0 < size < len(self._ranked):
+            vocabulary = sample_vocabulary(self._ranked, batch.likely_tokens(), size, generator)
         with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, batch.tokens.is_cuda):
             stand_in, *sums = self.objective(batch, vocabulary)
-            loss, weight = accelerator.reduce(torch.stack(sums), "mean")
-            stand_in = stand_in / weight
         stand_in.backward()
-        return loss / weight
+        return torch.stack(sums)
 
     def servable(self) -> DraftModel:
         """A copy that takes the target's features as they are."""

@@ -115,12 +115,15 @@ def stored_state(out):
     return store.load(out / "training" / "state.safetensors")[0]
 
 
-def test_online_features_and_two_ranks_give_the_gradients_of_one_rank_with_cached_ones(folder, tmp_path):
-    """Muon's momentum after one step is the gradient, scaled."""
-    assert main(command(folder, tmp_path / "one", "--steps 1 --softmax 0")) == 0
+def test_online_features_two_ranks_and_more_passes_give_the_gradients_of_one_cached_pass(folder, tmp_path):
+    """Muon's momentum after one step is the gradient, scaled. Room for more anchors than there are splits a step."""
+    options = "--steps 1 --softmax 0 --documents 3"
+    assert main(command(folder, tmp_path / "one", f"{options} --anchors 32")) == 0
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "dflash_engine"]
-    subprocess.run([*launch, *command(folder, tmp_path / "two", "--steps 1 --softmax 0 --features online")], check=True)
+    subprocess.run(
+        [*launch, *command(folder, tmp_path / "two", f"{options} --anchors 999 --features online")], check=True
+    )
     one, two = stored_state(tmp_path / "one"), stored_state(tmp_path / "two")
     assert all(each.features is None for each in documents.load_documents(tmp_path / "two" / "training").values())
     assert max(error(two[name], x) for name, x in one.items() if name.startswith(("momentum/", "exp_avg/"))) < 1e-3
